@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+LOCK ?= requirements/oldest.txt
+# Extra arguments for the target's program: make test ARGS="tests/e2e -k streak"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed-$(notdir $(LOCK))
+COMPILE := uv pip compile --quiet --universal --no-header --no-annotate
+
+.PHONY: demo test lint chaos bench env lock
+
+demo: env
+	@exec $(BIN)/python -m project.demo $(ARGS)
+
+test: env
+	$(BIN)/python -m pytest -m "not (servers or browser or promtool)" $(ARGS)
+
+lint: env
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python manage.py makemigrations --check --dry-run
+
+chaos: env
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: env
+	$(BIN)/python -m benchmarks $(ARGS)
+
+env: $(INSTALLED)
+
+$(INSTALLED): $(LOCK)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Python 3.11 or newer is needed. Name one: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps -r $(LOCK)
+	@touch $@
+
+# Needs uv. Existing pins are kept unless ARGS=--upgrade.
+lock:
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group oldest \
+		--python-version 3.11 -o requirements/oldest.txt
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group newest \
+		--python-version 3.13 -o requirements/newest.txt
+	$(COMPILE) $(ARGS) --group mysql --python-version 3.11 -o requirements/mysql.txt

@@ -1,0 +1,39 @@
+import os
+import shutil
+from urllib.parse import urlsplit
+
+import pytest
+from celery import Celery
+
+from tests.harness import environment
+
+PROGRAMS_BY_MARKER = {
+    "browser": ("chromium", "chromedriver"),
+    "promtool": ("promtool",),
+    "servers": (),
+}
+
+# Without a default app, a stray `delay()` would look for RabbitMQ on this machine.
+default_app = Celery("tests")
+default_app.config_from_object("django.conf:settings", namespace="CELERY")
+default_app.set_default()
+
+
+def pytest_report_header():
+    database, broker = urlsplit(environment.DATABASE_URL), urlsplit(environment.BROKER_URL)
+    return f"database: {database.scheme}, broker: {broker.scheme}"
+
+
+def pytest_runtest_setup(item):
+    """Skip a test whose programs are missing, except in CI, where that is a failure."""
+    search_path = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
+    missing = [
+        program
+        for name, programs in PROGRAMS_BY_MARKER.items()
+        for marker in item.iter_markers(name)
+        for program in (*programs, *marker.args)
+        if not shutil.which(program, path=search_path)
+    ]
+    if missing:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"Not installed: {', '.join(missing)}")

@@ -1,0 +1,1 @@
+"""Throw-away sites with real workers and beat."""
