@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 from urllib.parse import urlsplit
@@ -5,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 from celery import Celery
 
-from tests.harness import environment
+from tests.harness import Site, environment
 
 PROGRAMS_BY_MARKER = {
     "browser": ("chromium", "chromedriver"),
@@ -37,3 +38,16 @@ def pytest_runtest_setup(item):
     if missing:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"Not installed: {', '.join(missing)}")
+
+
+@pytest.fixture
+def new_site():
+    """Make `Site`s that are removed when the test ends."""
+    with contextlib.ExitStack() as sites:
+
+        def make(*args, **kwargs):
+            site = sites.enter_context(Site(*args, **kwargs))
+            sites.callback(lambda: print(site.describe()))  # Shown if the test failed.
+            return site
+
+        yield make

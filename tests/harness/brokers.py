@@ -1,0 +1,75 @@
+"""A private corner of a broker that other sites may be using too, and a result backend for it."""
+
+import uuid
+
+import kombu
+import redis
+
+from project import filesystem_broker
+
+
+def new_broker(url, directory):
+    kinds = {"amqp": RabbitMQBroker, "filesystem": FilesystemBroker, "redis": RedisBroker}
+    return kinds[url.partition(":")[0]](url, directory)
+
+
+class Broker:
+    def __init__(self, url, directory):
+        self.url = url
+        self.directory = directory
+        self.prefix = f"site-{uuid.uuid4().hex[:12]}"
+        self.queues = set()
+
+    def queue(self, name):
+        """Return the broker's name for one of this site's queues."""
+        self.queues.add(private_name := f"{self.prefix}-{name}")
+        return private_name
+
+    def settings(self):
+        results = self.directory / "results"
+        results.mkdir(exist_ok=True)
+        return {
+            "CELERY_BROKER_URL": self.url,
+            "CELERY_CONTROL_EXCHANGE": self.prefix,
+            "CELERY_EVENT_EXCHANGE": f"{self.prefix}.events",
+            "CELERY_RESULT_BACKEND": f"tests.harness.inside.results:AtomicFiles+file://{results}",
+            "CELERY_TASK_DEFAULT_QUEUE": self.queue("default"),
+        }
+
+
+class FilesystemBroker(Broker):
+    def settings(self):
+        return super().settings() | filesystem_broker.celery_settings(self.directory / "broker")
+
+    def clean_up(self):
+        """Everything is in the site's directory."""
+
+
+class RedisBroker(Broker):
+    def settings(self):
+        options = {"global_keyprefix": f"{self.prefix}:"}
+        return super().settings() | {
+            "CELERY_BROKER_TRANSPORT_OPTIONS": options,
+            "CELERY_RESULT_BACKEND": self.url,
+            "CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS": options,
+        }
+
+    def clean_up(self):
+        with redis.Redis.from_url(self.url) as client:
+            if keys := list(client.scan_iter(f"{self.prefix}:*", count=1000)):
+                client.unlink(*keys)
+
+
+class RabbitMQBroker(Broker):
+    def clean_up(self):
+        exchanges = [
+            f"{self.prefix}.pidbox",
+            f"reply.{self.prefix}.pidbox",
+            f"{self.prefix}.events",
+        ]
+        with kombu.Connection(self.url) as connection:
+            channel = connection.channel()
+            for queue in self.queues:
+                channel.queue_delete(queue)
+            for exchange in [*self.queues, *exchanges]:
+                channel.exchange_delete(exchange)
