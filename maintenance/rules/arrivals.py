@@ -1,0 +1,211 @@
+"""What happens when a call turns up: it starts, it waits, or it is not needed."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import lanes, streaks
+from .board import Board, copy_of
+from .endings import drop, rejoin
+from .limits import WAITING_CALLS_PER_TASK, LimitError
+from .queue import hindrance, restamped
+from .records import WAITING, Block, Call, Kind, Reason, Result, Stage, Streak
+from .settling import lose, settle
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Arrival:
+    call: Call
+    woken_at: float | None = None  # when the wake that brought it was sent
+    may_rerun: bool = False  # Celery, not a resent wake, is asking for it to run again
+    may_wait: bool = True
+    patience: float | None = None  # an inline waiter counts as dead after this long in silence
+    merge: bool = False
+    min_interval: float | None = None
+    quiet_seconds: float = 0
+
+
+class Started(NamedTuple):
+    call: Call
+
+
+class Waiting(NamedTuple):
+    streak: Streak | None  # None unless this arrival counted as a deferral
+
+
+class Skipped(NamedTuple):
+    why: str | None  # None if the call's Celery state is not this message's to change
+
+
+Verdict = Started | Waiting | Skipped
+
+
+def arrive(board: Board, arrival: Arrival) -> Verdict:
+    new = copy_of(arrival.call)
+    board.load(new.leases)
+    known = board.call(new.id)
+    if known is None:
+        if _has_ended(board, arrival):
+            return Skipped(None)
+        return _join(board, arrival, new)
+    if known.stage == Stage.RUNNING:
+        if known.token == new.token:  # the reply to this arrival's first commit was lost
+            return Started(known)
+        if arrival.may_rerun:
+            known.rerun = known.has_message = True
+            board.touch(known)
+        return Skipped(None)
+    if known.stage in (Stage.DROPPED, Stage.SHADOW):
+        return Skipped(None)
+    return _return(board, arrival, known)
+
+
+def _has_ended(board: Board, arrival: Arrival) -> bool:
+    if arrival.call.kind == Kind.INLINE:
+        return False
+    results = board.source.results(arrival.call.id)
+    if not results:
+        return arrival.woken_at is not None  # it was dropped after this wake had been sent
+    return not (arrival.may_rerun and results[max(results)] in (Result.LOST, Result.REQUEUED))
+
+
+def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:
+    tick = call.kind == Kind.TICK
+    if tick and arrival.min_interval:
+        started_after = board.now - arrival.min_interval
+        if board.source.twin_succeeded(call.task, call.twin, started_after):
+            return Skipped("not needed: its twin ran within min_interval")
+    if tick or arrival.merge:
+        twins = _living_twins(board, call)
+        if waiting := _twin_to_join(call, twins):
+            if tick and not waiting.yielded:
+                _replace(board, waiting, call)
+                return _try_to_start(board, arrival, call, deferral=True)
+            return _merge(board, call, waiting)
+        if tick and (running := [c for c in twins if c.stage == Stage.RUNNING]):
+            return _shadow(board, call, running, twins)
+    rejoin(board, call)
+    verdict = _try_to_start(board, arrival, call, deferral=True)
+    if isinstance(verdict, Waiting) and board.waiting_count(call.task) > WAITING_CALLS_PER_TASK:
+        raise LimitError(
+            f"{call.task} cannot be deferred: the limit is "
+            f"{WAITING_CALLS_PER_TASK:,} waiting calls per task."
+        )
+    return verdict
+
+
+def _return(board: Board, arrival: Arrival, call: Call) -> Verdict:
+    """A wake, a duplicate message or an inline waiter's poll, for a call that waits."""
+    came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
+    if arrival.woken_at is not None:
+        call.grant_seconds = 2 * (board.now - arrival.woken_at)
+    if call.stage == Stage.GRANTED:
+        call.held_until = board.now + call.lease_ttl  # however late: nobody has taken it
+    elif call.stage == Stage.LAPSED:
+        board.move(call, Stage.READY)
+    board.touch(call)
+    counts = came_for_its_turn and call.kind != Kind.INLINE
+    return _try_to_start(board, arrival, call, deferral=counts)
+
+
+def _try_to_start(board: Board, arrival: Arrival, call: Call, *, deferral: bool) -> Verdict:
+    expires_at = call.expires_at
+    first_time = call.id not in board.stored_calls
+    if first_time or arrival.patience:
+        # Celery has just found it unexpired; only time spent parked is ours to judge.
+        call.expires_at = None
+    block = settle(board).get(call.id)
+    if call.stage == Stage.GRANTED:
+        call.expires_at = expires_at
+        _start(board, call, arrival.call)
+        return Started(call)
+    if call.stage not in WAITING or call.id not in board.calls:
+        return Skipped(None)
+
+    call.expires_at = board.now + arrival.patience if arrival.patience else expires_at
+    call.has_message = call.kind != Kind.INLINE
+    if not deferral:
+        return Waiting(None)
+    streak = streaks.defer(board, call, block or _known_block(board, call))
+    if not arrival.may_wait:
+        give_up(board, call)
+    elif first_time:
+        call.quiet_until = board.now + arrival.quiet_seconds if arrival.quiet_seconds else None
+        if call.stage == Stage.READY:
+            lanes.file(board, call)
+    return Waiting(streak)
+
+
+def give_up(board: Board, call: Call) -> None:
+    streaks.turn_away(board, call)
+    board.remove(call)
+
+
+def _start(board: Board, call: Call, runner: Call) -> None:
+    now = board.now
+    for sibling in restamped(call, board.calls.values()):
+        sibling.joined_at = now
+        board.touch(sibling)
+    board.move(call, Stage.RUNNING)
+    call.turn, call.started_at, call.quiet_until = board.next_turn(), now, None
+    call.token, call.host, call.pid = runner.token, runner.host, runner.pid
+    call.worker, call.max_hold, call.lease_ttl = runner.worker, runner.max_hold, runner.lease_ttl
+    call.held_until = now + call.lease_ttl
+
+
+def _known_block(board: Board, call: Call) -> Block:
+    """The block of a call that is not in a lease's queue."""
+    if call.stage == Stage.ASLEEP:
+        return Block(call.reason)
+    if block := hindrance(call, board.pauses, board.now):
+        return block
+    streak = board.streak(call.task)
+    return Block(streak.reason, streak.blocked_by) if streak else Block(Reason.QUEUED_BEHIND)
+
+
+def _living_twins(board: Board, call: Call) -> list[Call]:
+    for twin in board.twins(call):
+        if twin.hold_expired(board.now):
+            lose(board, twin, "expired")
+    return board.twins(call)
+
+
+def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
+    waiting = [twin for twin in twins if twin.stage in WAITING]
+    if call.kind == Kind.TICK:
+        return next((t for t in waiting if t.kind == Kind.TICK or t.yielded), None)
+    # Work that has begun may already be past what the new call is about.
+    return next((t for t in waiting if t.has_message and not t.yielded), None)
+
+
+def _replace(board: Board, old: Call, tick: Call) -> None:
+    """The tick takes the place of the one that waits, and its grant if it has one."""
+    tick.joined_at, tick.turn, tick.reason = old.joined_at, old.turn, old.reason
+    tick.deferred_since, tick.waiting_since = old.deferred_since, old.waiting_since
+    tick.grant_seconds = old.grant_seconds
+    if old.stage in (Stage.GRANTED, Stage.ASLEEP, Stage.BACKLOG):
+        board.move(tick, Stage(old.stage))
+        tick.lane, tick.not_before = old.lane, old.not_before
+    else:
+        board.move(tick, Stage.READY)
+    drop(board, old, f"replaced by {tick.task_id}")
+
+
+def _merge(board: Board, call: Call, twin: Call) -> Verdict:
+    if twin.expires_at is not None:
+        twin.expires_at = call.expires_at and max(call.expires_at, twin.expires_at)
+    board.touch(twin)
+    block = settle(board).get(twin.id)
+    if twin.in_streak and twin.stage != Stage.GRANTED:
+        streaks.defer(board, twin, block or _known_block(board, twin))
+    return Skipped(f"merged into {twin.task_id}")
+
+
+def _shadow(board: Board, tick: Call, running: list[Call], twins: list[Call]) -> Verdict:
+    for earlier in twins:
+        if earlier.stage == Stage.SHADOW:
+            drop(board, earlier, f"replaced by {tick.task_id}")
+    for twin in running:
+        twin.shadowed = True
+    tick.has_message = True
+    board.move(tick, Stage.SHADOW)
+    return Waiting(None)

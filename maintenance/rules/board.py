@@ -1,0 +1,139 @@
+"""The working set of one decision: what it has read, and what it wants changed."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
+from dataclasses import fields
+from operator import attrgetter
+from typing import Protocol
+
+from .queue import Slots
+from .records import CLAIMING, Call, EndedStreak, Pause, Run, Stage, Standing, Streak
+
+CALL_FIELDS = tuple(field.name for field in fields(Call))
+_values = attrgetter(*CALL_FIELDS)
+
+
+def copy_of(call: Call) -> Call:
+    # Several times faster than copy.copy(), and every call read or ended passes through here.
+    return Call(**dict(zip(CALL_FIELDS, _values(call), strict=True)))
+
+
+class Source(Protocol):
+    """The stored state as it was when the decision began."""
+
+    def now(self) -> float: ...
+    def last_turn(self) -> int: ...
+    def pauses(self) -> Sequence[Pause]: ...
+    def calls(self, ids: Collection[str]) -> Iterable[Call]: ...
+    def claims(self, leases: Collection[str]) -> Iterable[Call]: ...
+    def twins(self, twin: str) -> Iterable[Call]: ...
+    def backlog(self, lane: str, limit: int) -> Sequence[Call]: ...
+    def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
+    def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
+    def refusals(self, task: str, limit: int) -> Iterable[Standing]: ...
+    def standing(self, task: str, lease_set: tuple[str, ...]) -> Standing | None: ...
+    def results(self, call_id: str) -> dict[int, str]: ...
+    def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool: ...
+
+
+class Board:
+    def __init__(self, source: Source, slots: Slots, can_send: Callable[[str], bool]) -> None:
+        self.source = source
+        self.slots = slots
+        self.can_send = can_send
+        self.now = source.now()
+        self.pauses = source.pauses()
+        self.turn = source.last_turn()
+
+        self.calls: dict[str, Call] = {}
+        self.stored_calls: dict[str, Call] = {}
+        self.loaded_leases: set[str] = set()
+        self.streaks: dict[str, Streak | None] = {}
+        self.stored_streaks: dict[str, Streak] = {}
+        #: Calls whose leases have to be settled again.
+        self.touched: dict[str, Call] = {}
+        #: Calls that a sweeper should carry on from at once.
+        self.unfinished: set[str] = set()
+
+        self.standings: dict[tuple[str, tuple[str, ...]], Standing | None] = {}
+        #: Tasks whose stored standings are all void.
+        self.cleared_tasks: set[str] = set()
+        self.runs: list[Run] = []
+        self.ended_streaks: list[EndedStreak] = []
+        #: Each deferral of this decision: the call, and its streak just afterwards.
+        self.deferrals: list[tuple[Call, Streak]] = []
+        #: Calls to wake, or to mark as dropped, once the decision has committed.
+        self.outbox: list[Call] = []
+
+    def next_turn(self) -> int:
+        self.turn += 1
+        return self.turn
+
+    def call(self, call_id: str) -> Call | None:
+        if call_id not in self.calls and call_id not in self.stored_calls:
+            self.adopt(self.source.calls([call_id]))
+        return self.calls.get(call_id)
+
+    def adopt(self, stored: Iterable[Call]) -> list[Call]:
+        """The board's own version of these stored calls, less those it has removed."""
+        found = []
+        for call in stored:
+            if call.id not in self.stored_calls:
+                self.stored_calls[call.id] = call
+                self.calls[call.id] = copy_of(call)
+            if call.id in self.calls:
+                found.append(self.calls[call.id])
+        return found
+
+    def load(self, leases: Iterable[str]) -> None:
+        if missing := set(leases) - self.loaded_leases:
+            self.adopt(self.source.claims(missing))
+            self.loaded_leases |= missing
+
+    def claims(self, lease: str) -> list[Call]:
+        self.load([lease])
+        return [c for c in self.calls.values() if c.stage in CLAIMING and lease in c.leases]
+
+    def twins(self, call: Call) -> list[Call]:
+        self.adopt(self.source.twins(call.twin))
+        return [c for c in self.calls.values() if c.twin == call.twin and c.id != call.id]
+
+    def touch(self, call: Call) -> None:
+        self.touched[call.id] = call
+
+    def move(self, call: Call, stage: Stage) -> None:
+        """Put a call, new or known, in a stage, leaving behind what belonged to the last."""
+        self.calls[call.id] = call
+        if stage != Stage.LAPSED:
+            call.wake_at, call.wakes = None, 0
+        call.stage, call.lane, call.held_until, call.not_before = stage, None, None, None
+        self.touch(call)
+
+    def remove(self, call: Call) -> None:
+        self.calls.pop(call.id, None)
+        self.touch(call)
+
+    def load_streaks(self, tasks: Iterable[str]) -> None:
+        if missing := set(tasks) - self.streaks.keys():
+            self.streaks.update(dict.fromkeys(missing))
+            for streak in self.source.streaks(missing):
+                self.stored_streaks[streak.task] = streak
+                self.streaks[streak.task] = copy(streak)
+
+    def streak(self, task: str) -> Streak | None:
+        self.load_streaks([task])
+        return self.streaks[task]
+
+    def clear_standings(self, task: str) -> None:
+        self.cleared_tasks.add(task)
+        self.standings = {key: kept for key, kept in self.standings.items() if key[0] != task}
+
+    def waiting_count(self, task: str) -> int:
+        """How many deferred calls of the task wait, with this decision's changes."""
+        self.load_streaks([task])
+        stored = self.stored_streaks.get(task)
+        before, after = (
+            sum(call.task == task and call.in_streak for call in calls.values())
+            for calls in (self.stored_calls, self.calls)
+        )
+        return (stored.waiting if stored else 0) + after - before

@@ -1,0 +1,48 @@
+"""The stated limits, and the check that every name passes."""
+
+import re
+
+WAITING_CALLS_PER_TASK = 10_000
+PARKED_CALL_BYTES = 1024 * 1024
+CURSOR_BYTES = 64 * 1024
+NAME_LENGTH = 200
+LEASES_PER_CALL = 32
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+class LimitError(ValueError):
+    """A call or command is past one of the stated limits."""
+
+
+def checked_name(name: object, what: str) -> str:
+    # The messages leave the name out: it may have been filled from a call's arguments.
+    if not isinstance(name, str):
+        raise TypeError(f"A {what} must be a string, not {type(name).__name__}.")
+    if len(name) > NAME_LENGTH:
+        raise LimitError(
+            f"A {what} has {len(name):,} characters; the limit is {NAME_LENGTH} per name."
+        )
+    if not name.strip():
+        raise ValueError(f"A {what} cannot be blank.")
+    if _UNSTORABLE.search(name):
+        raise ValueError(f"A {what} cannot contain a NUL character or an unpaired surrogate.")
+    return name
+
+
+def checked_leases(leases: object) -> tuple[str, ...]:
+    """One name or several, as a sorted set of names."""
+    if not isinstance(leases, list | tuple | set | frozenset):
+        return (checked_name(leases, "lease name"),)
+    if len(leases) > LEASES_PER_CALL:
+        raise LimitError(
+            f"The call asks for {len(leases):,} leases; the limit is {LEASES_PER_CALL} per call."
+        )
+    if not leases:
+        raise ValueError("The list of leases is empty.")
+    return tuple(sorted({checked_name(name, "lease name") for name in leases}))
+
+
+def storable(text: object) -> str:
+    """Text that is only ever shown, cut down to what a name column takes."""
+    return _UNSTORABLE.sub("\ufffd", str(text)[:NAME_LENGTH])

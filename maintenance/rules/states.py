@@ -1,0 +1,183 @@
+"""A task's state, from what is known about it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from math import inf
+from typing import NamedTuple
+
+from .records import Call, Pause, Result, Standing, Streak
+from .spec import Spec
+from .window import Window, window_from
+
+
+class State(StrEnum):
+    """Worst first."""
+
+    UNKNOWN = "unknown"
+    STARVED = "starved"
+    OVERDUE = "overdue"
+    FAILING = "failing"
+    OVERRUNNING = "overrunning"
+    PAUSED = "paused"
+    RUNNING = "running"
+    WAITING = "waiting"
+    OK = "ok"
+    NEW = "new"
+
+
+RANK = {state: rank for rank, state in enumerate(State)}
+_SEVERITY = {
+    State.UNKNOWN: 3,
+    State.STARVED: 2,
+    State.OVERDUE: 2,
+    State.FAILING: 2,
+    State.OVERRUNNING: 1,
+}
+
+
+class Wait(NamedTuple):
+    """The work of one task that waits for one lease set."""
+
+    lease_set: tuple[str, ...]
+    since: float
+    max_wait: float
+    start_window: str
+    calls: int  # none if the work was turned away
+
+
+class Timetable(NamedTuple):
+    """A `PeriodicTask`, and when its next tick is owed."""
+
+    id: int
+    name: str
+    description: str
+    enabled: bool
+    due_at: float | None = None
+    error: str = ""
+
+
+@dataclass(slots=True)
+class Facts:
+    spec: Spec
+    first_seen_at: float | None = None
+    last_success_at: float | None = None
+    streak: Streak | None = None
+    waits: list[Wait] = field(default_factory=list)
+    holds: list[Call] = field(default_factory=list)
+    standings: list[Standing] = field(default_factory=list)
+    timetables: list[Timetable] = field(default_factory=list)
+    error: str = ""
+
+
+class Finding(NamedTuple):
+    state: State
+    seconds: float | None = None  # for how long this has been going on
+    limit: float | None = None  # what `seconds` is measured against
+    lease_set: tuple[str, ...] = ()
+    #: The schedule that is overdue, the failure's class or "lost", or why the state is unknown.
+    detail: str = ""
+
+    @property
+    def severity(self) -> int:
+        """As monitoring systems read an exit code: 0 fine, 1 warning, 2 critical, 3 unknown."""
+        if self.state == State.PAUSED:
+            return int((self.seconds or 0) > (self.limit or inf))
+        return _SEVERITY.get(self.state, 0)
+
+
+def findings(facts: Facts, pauses: Sequence[Pause], now: float) -> list[Finding]:
+    """Everything that holds for the task, worst first. The first is its state."""
+    found = [
+        *_waiting(facts, pauses, now),
+        *_lateness(facts, now),
+        *_runs(facts, now),
+        Finding(State.OK, now - facts.last_success_at)
+        if facts.last_success_at
+        else Finding(State.NEW),
+    ]
+    errors = [facts.error, *(timetable.error for timetable in facts.timetables)]
+    found += [Finding(State.UNKNOWN, detail=error) for error in errors if error]
+    return sorted(found, key=lambda f: (RANK[f.state], -f.severity, -(f.seconds or 0)))
+
+
+def waits_of(facts: Facts) -> list[Wait]:
+    """The calls that wait, and the work that was turned away."""
+    spec = facts.spec
+    return facts.waits + [
+        Wait(standing.lease_set, standing.refused_since, spec.max_wait, spec.start_window, 0)
+        for standing in facts.standings
+        if standing.refused_since is not None
+    ]
+
+
+def counted_wait(since: float, now: float, window: Window | None, paused: Sequence[Pause]) -> float:
+    """The part of a wait that counts towards starvation."""
+    gaps = [(pause.starts_at, pause.ends_at) for pause in paused]
+    if window is None:
+        return _uncovered(since, now, gaps)
+    total = 0.0
+    for start, end in window.openings(since, now):
+        # A tick sent as the window opens is there for the whole of it.
+        whole = end <= now and not window.is_open(start - 60)
+        if whole and not any(begins < end and ends > start for begins, ends in gaps):
+            return total + _uncovered(start, now, gaps)
+        total += _uncovered(start, min(end, now), gaps)
+    return total
+
+
+def _uncovered(start: float, end: float, gaps: list[tuple[float, float]]) -> float:
+    total = 0.0
+    for begins, ends in sorted(gaps):
+        if ends > start and begins < end:
+            total += max(0, begins - start)
+            start = ends
+    return total + max(0, end - start)
+
+
+def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Finding]:
+    spec = facts.spec
+    in_force = [pause for pause in pauses if pause.ends_at > now]
+    taking_a_turn = {hold.lease_set for hold in facts.holds if not hold.hold_expired(now)}
+    for wait in waits_of(facts):
+        if not wait.calls and wait.lease_set in taking_a_turn:
+            continue
+        paused = [pause for pause in pauses if pause.covers(spec.name, wait.lease_set)]
+        counted = counted_wait(wait.since, now, window_from(wait.start_window), paused)
+        if counted > wait.max_wait:
+            yield Finding(State.STARVED, counted, wait.max_wait, wait.lease_set)
+        state = State.PAUSED if any(pause.ends_at > now for pause in paused) else State.WAITING
+        yield Finding(state, now - wait.since, wait.max_wait, wait.lease_set)
+    leases = (*spec.leases, *(lease for hold in facts.holds for lease in hold.leases))
+    if any(pause.covers(spec.name, leases) for pause in in_force):
+        yield Finding(State.PAUSED)
+    if facts.streak and not facts.waits:
+        yield Finding(State.WAITING, now - facts.streak.since, spec.max_wait)
+
+
+def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
+    spec = facts.spec
+    for timetable in facts.timetables:
+        if timetable.due_at is not None and now - timetable.due_at > spec.max_wait:
+            yield Finding(State.OVERDUE, now - timetable.due_at, spec.max_wait, (), timetable.name)
+    if spec.stale_after:
+        successes = {standing.lease_set: standing.succeeded_at for standing in facts.standings}
+        successes[()] = facts.last_success_at or facts.first_seen_at
+        for lease_set, moment in successes.items():
+            if moment is not None and now - moment > spec.stale_after:
+                yield Finding(State.OVERDUE, now - moment, spec.stale_after, lease_set)
+
+
+def _runs(facts: Facts, now: float) -> Iterator[Finding]:
+    for standing in facts.standings:
+        if standing.failed_at is not None:
+            age = now - standing.failed_at
+            yield Finding(State.FAILING, age, None, standing.lease_set, standing.failure)
+    for hold in facts.holds:
+        if hold.hold_expired(now):
+            age = now - (hold.held_until or now)
+            yield Finding(State.FAILING, age, None, hold.lease_set, Result.LOST)
+        else:
+            age = now - (hold.started_at or now)
+            state = State.OVERRUNNING if age > hold.max_hold else State.RUNNING
+            yield Finding(state, age, hold.max_hold, hold.lease_set)
