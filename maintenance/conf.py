@@ -1,0 +1,145 @@
+"""The `MAINTENANCE` setting, checked and read on first use."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.db import router
+from django.dispatch import receiver
+
+from .options import OPTION_NAMES, Options, cleaned
+from .rules.limits import checked_name
+from .values import seconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    database: str | None = None
+    slots: Mapping[str, int] = field(default_factory=dict)
+    tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    keep_history: float = 90 * 86400
+    notify: tuple[str, ...] = ()
+    sweep: bool = True
+    defaults: Options = field(default_factory=Options)
+
+    def slots_of(self, lease: str) -> int:
+        """An exact name wins over a pattern, and a longer pattern over a shorter one."""
+        if lease in self.slots:
+            return self.slots[lease]
+        matches = [pattern for pattern in self.slots if fnmatchcase(lease, pattern)]
+        return self.slots[max(matches, key=len)] if matches else 1
+
+
+@cache
+def config() -> Config:
+    parsed, problems = parse(getattr(settings, "MAINTENANCE", {}))
+    if problems:
+        raise ImproperlyConfigured(" ".join(problems))
+    return parsed
+
+
+def database_alias() -> str:
+    from .models import Call
+
+    return config().database or router.db_for_write(Call)
+
+
+@receiver(setting_changed)
+def _reload(setting: str, **_: object) -> None:
+    if setting == "MAINTENANCE":
+        config.cache_clear()
+
+
+def parse(setting: object) -> tuple[Config, list[str]]:
+    """The valid part of the setting, and a sentence for each wrong key or value."""
+    if not isinstance(setting, Mapping):
+        return Config(), [f"MAINTENANCE must be a dict, not {type(setting).__name__}."]
+    option_keys = {name.upper(): name for name in OPTION_NAMES}
+    parsed, problems = Config(), []
+    for key, value in setting.items():
+        try:
+            _known(key, [*_PARSERS, *option_keys], "key")
+            if key in option_keys:
+                option = {option_keys[key]: cleaned(option_keys[key], value)}
+                parsed = replace(parsed, defaults=replace(parsed.defaults, **option))
+            else:
+                parsed = replace(parsed, **{key.lower(): _PARSERS[key](value)})
+        except (TypeError, ValueError) as error:
+            problems.append(f"MAINTENANCE[{key!r}]: {error}")
+    return parsed, problems
+
+
+def _known(name: object, known: Iterable[str], what: str) -> None:
+    by_lower = {choice.lower(): choice for choice in known}
+    if name not in by_lower.values():
+        close = get_close_matches(str(name).lower(), by_lower, n=1)
+        hint = f"Did you mean {by_lower[close[0]]!r}?" if close else ""
+        raise ValueError(
+            f"{name!r} is not a known {what}. {hint or 'Use: ' + ', '.join(by_lower.values())}"
+        )
+
+
+def _mapping(value: object, what: str) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"expected a dict of {what}, not {type(value).__name__}.")
+    return value
+
+
+def _database(value: Any) -> str:
+    _known(value, settings.DATABASES, "database alias")
+    return str(value)
+
+
+def _slots(value: object) -> dict[str, int]:
+    slots = dict(_mapping(value, "lease names and slot counts"))
+    for name, count in slots.items():
+        checked_name(name, "lease name")
+        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+            raise ValueError(f"{name!r} needs a whole number of slots, 1 or more, not {count!r}.")
+    return slots
+
+
+def _tasks(value: object) -> dict[str, dict[str, Any]]:
+    tasks: dict[str, dict[str, Any]] = {}
+    for task, options in _mapping(value, "task names and their options").items():
+        tasks[checked_name(task, "task name")] = {}
+        try:
+            for name, option in _mapping(options, "options").items():
+                _known(name, OPTION_NAMES, "option")
+                tasks[task][name] = cleaned(name, option)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{task}: {error}") from None
+    return tasks
+
+
+def _notify(value: object) -> tuple[str, ...]:
+    targets = [value] if isinstance(value, str) else value or []
+    # The message quotes no target: an Apprise URL usually holds a secret.
+    if not isinstance(targets, list | tuple) or not all(
+        isinstance(target, str) and (target.strip().lower() == "admins" or "://" in target)
+        for target in targets
+    ):
+        raise ValueError('expected "admins", an Apprise URL, or a list of those.')
+    return tuple(target.strip() if "://" in target else "admins" for target in targets)
+
+
+def _sweep(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"expected True or False, not {value!r}.")
+    return value
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "DATABASE": _database,
+    "SLOTS": _slots,
+    "TASKS": _tasks,
+    "KEEP_HISTORY": lambda value: seconds(value, "KEEP_HISTORY"),
+    "NOTIFY": _notify,
+    "SWEEP": _sweep,
+}

@@ -1,0 +1,22 @@
+"""`Deferral` is public. The other tables belong to `maintenance.store`."""
+
+from .history import Action, PastStreak, Run
+from .queue import Call, Claim, Cursor, Latch, Message, Pause
+from .tasks import Chore, Deferral, Schedule, Standing, Task
+
+__all__ = [
+    "Action",
+    "Call",
+    "Chore",
+    "Claim",
+    "Cursor",
+    "Deferral",
+    "Latch",
+    "Message",
+    "PastStreak",
+    "Pause",
+    "Run",
+    "Schedule",
+    "Standing",
+    "Task",
+]

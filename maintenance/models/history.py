@@ -1,0 +1,62 @@
+"""What has happened. Rows are only added, and pruned after `KEEP_HISTORY`."""
+
+from django.db import models
+
+from .base import ExactTextField, NameField, Table
+
+
+class Run(Table):
+    """One ended hold of one lease. A run that took several has one row each, and one is `first`."""
+
+    task = NameField()
+    lease = NameField()
+    first = models.BooleanField(db_column="is_first")
+    call_id = models.CharField(max_length=48)
+    task_id = NameField()
+    twin = models.CharField(max_length=32)
+    fence = models.BigIntegerField()
+    waiting_since = models.FloatField(null=True)
+    started_at = models.FloatField()
+    ended_at = models.FloatField()
+    result = models.CharField(max_length=16)
+    error = NameField()
+    host = NameField()
+    pid = models.IntegerField()
+
+    class Meta(Table.Meta):
+        indexes = (
+            models.Index(fields=["task", "ended_at"], name="maintenance_run_task"),
+            models.Index(fields=["lease", "ended_at"], name="maintenance_run_lease"),
+            models.Index(fields=["ended_at"], name="maintenance_run_ended"),
+            models.Index(fields=["call_id"], name="maintenance_run_call"),
+        )
+
+
+class PastStreak(Table):
+    task = NameField()
+    lease_set = models.TextField()
+    opened_at = models.FloatField()
+    ended_at = models.FloatField()
+    how = models.CharField(max_length=16)
+    count = models.BigIntegerField()
+    max_wait = models.FloatField()
+    longest_wait = models.FloatField()  # the longest any of its work waited for a turn
+    costs = models.TextField()
+
+    class Meta(Table.Meta):
+        indexes = (
+            models.Index(fields=["task", "ended_at"], name="maintenance_streak_task"),
+            models.Index(fields=["ended_at"], name="maintenance_streak_ended"),
+        )
+
+
+class Action(Table):
+    """Something an operator did."""
+
+    done_at = models.FloatField(db_index=True)
+    verb = models.CharField(max_length=16)
+    scope = models.CharField(max_length=8)
+    name = NameField()
+    detail = ExactTextField()
+    actor = NameField()
+    reason = ExactTextField()

@@ -1,0 +1,87 @@
+"""What is known about each task between its runs."""
+
+from django.db import models
+
+from .base import NameField, Table
+
+
+class Task(Table):
+    """A guarded task or a `hold()` name, with the options that status needs where it has no code."""
+
+    name = NameField(primary_key=True)
+    spec = models.TextField()
+    first_seen_at = models.FloatField()
+    last_success_at = models.FloatField(null=True)
+
+    class Meta(Table.Meta):
+        default_permissions = ("view",)
+        permissions = (
+            ("run_task", "Can run a guarded task now"),
+            ("pause_task", "Can pause tasks and leases"),
+            ("resume_task", "Can resume tasks and leases"),
+            ("release_lease", "Can release a lease by force"),
+            ("forget_task", "Can forget a task"),
+        )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Deferral(Table):
+    """A task's streak: its deferrals since it last succeeded."""
+
+    task_name = NameField(unique=True)
+    deferred_since = models.DateTimeField()
+    deferred_at = models.DateTimeField()
+    count = models.BigIntegerField()
+    reason = NameField()
+    blocked_by = NameField(blank=True)
+
+    # The fields below are not public. The two datetimes above are copies of `since` and `latest`:
+    # without USE_TZ they are ambiguous for an hour each autumn, so the rules never read them.
+    since = models.FloatField()
+    latest = models.FloatField()
+    opened_at = models.FloatField()
+    lease_set = models.TextField()
+    max_wait = models.FloatField()
+    waiting = models.IntegerField()
+    longest_wait = models.FloatField()
+    costs = models.TextField()
+    charged_from = models.FloatField(null=True)
+
+    def __str__(self) -> str:
+        return self.task_name
+
+
+class Standing(Table):
+    """The stored form of `rules.records.Standing`. A healthy lease set usually has no row."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    task = NameField()
+    lease_set = models.TextField()
+    succeeded_at = models.FloatField(null=True)
+    failed_at = models.FloatField(null=True)
+    failure = NameField()
+    refused_since = models.FloatField(null=True)
+
+    class Meta(Table.Meta):
+        indexes = (
+            models.Index(fields=["task", "refused_since"], name="maintenance_standing_task"),
+        )
+
+
+class Schedule(Table):
+    """When a `PeriodicTask`'s ticks last reached a worker. Beat records only that it sent them."""
+
+    name = NameField(primary_key=True)
+    task = NameField()
+    arrived_at = models.FloatField(null=True)
+    timing = models.CharField(max_length=32, null=True)
+    watched_since = models.FloatField(null=True)
+
+
+class Chore(Table):
+    """Work that one sweeper does for all. Whoever moves `due_at` on has won it."""
+
+    name = models.CharField(primary_key=True, max_length=32)
+    due_at = models.FloatField()
