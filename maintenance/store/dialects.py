@@ -1,0 +1,77 @@
+"""Everything that differs between the databases. The logic above this file is the same for all."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from django.core.exceptions import ImproperlyConfigured
+
+#: The server ends a transaction that has been idle this long, so a frozen process stalls no one.
+IDLE_SECONDS = 3
+_LOCK_SECONDS = 10
+_NETWORK_SECONDS = 15
+_CONNECT_SECONDS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    clock: str  # seconds since the epoch, at the moment of evaluation
+    begin: tuple[str, ...]
+    commit: tuple[str, ...] = ("COMMIT",)
+    on_connect: tuple[str, ...] = ()
+    row_lock: str = " FOR UPDATE"
+    on_conflict: str = "ON CONFLICT ({key}) DO UPDATE SET"
+    proposed: str = "excluded.{column}"
+    #: Writers already take turns for the whole database.
+    single_writer: bool = False
+    #: Connection options: those a project's own override, and those that override a project's.
+    default_options: Mapping[str, object] = field(default_factory=dict)
+    forced_options: Mapping[str, object] = field(default_factory=dict)
+
+
+DIALECTS = {
+    "postgresql": Dialect(
+        clock="date_part('epoch', clock_timestamp())",
+        # Nothing outlives the transaction, for the sake of PgBouncer's transaction mode.
+        begin=(
+            "BEGIN ISOLATION LEVEL READ COMMITTED",
+            f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_SECONDS * 1000}",
+            f"SET LOCAL lock_timeout = {_LOCK_SECONDS * 1000}",
+        ),
+        default_options={
+            "connect_timeout": _CONNECT_SECONDS,
+            "tcp_user_timeout": _NETWORK_SECONDS * 1000,
+            "keepalives_idle": 5,
+            "keepalives_interval": 5,
+        },
+        forced_options={"pool": None, "server_side_binding": False},
+    ),
+    "mysql": Dialect(
+        clock="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
+        # MySQL has no timeout for idle transactions alone.
+        begin=(f"SET SESSION wait_timeout = {IDLE_SECONDS}", "BEGIN"),
+        commit=("COMMIT", "SET SESSION wait_timeout = DEFAULT"),
+        on_connect=(f"SET SESSION innodb_lock_wait_timeout = {_LOCK_SECONDS}",),
+        on_conflict="ON DUPLICATE KEY UPDATE",
+        proposed="VALUES({column})",
+        default_options={
+            "connect_timeout": _CONNECT_SECONDS,
+            "read_timeout": _NETWORK_SECONDS,
+            "write_timeout": _NETWORK_SECONDS,
+        },
+        forced_options={"isolation_level": "read committed", "charset": "utf8mb4"},
+    ),
+    "sqlite": Dialect(
+        clock="(julianday('now') - 2440587.5) * 86400.0",
+        begin=("BEGIN IMMEDIATE",),
+        row_lock="",
+        single_writer=True,
+    ),
+}
+
+
+def dialect_of(vendor: str) -> Dialect:
+    if vendor not in DIALECTS:
+        raise ImproperlyConfigured(
+            f"Leases need PostgreSQL, MySQL, MariaDB or SQLite, and this database is {vendor}."
+        )
+    return DIALECTS[vendor]

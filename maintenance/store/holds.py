@@ -1,0 +1,208 @@
+"""A call's own dealings with the store, from its arrival to its end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maintenance.conf import config
+from maintenance.rules import arrivals, endings
+from maintenance.rules.arrivals import Arrival, Verdict
+from maintenance.rules.board import copy_of
+from maintenance.rules.endings import Ending
+from maintenance.rules.queue import successor
+from maintenance.rules.records import Call, Kind, Result, Stage
+from maintenance.rules.spec import Spec
+
+from . import lines, pulse, registry
+from .deciding import Decided, Desk, Parcel, decide
+from .reading import (
+    Reader,
+    calls_query,
+    claims_query,
+    results_query,
+    streaks_query,
+    twins_query,
+)
+from .rows import call_from
+from .session import Session
+
+_OWN_HOLD = f"id = %s AND token = %s AND stage = '{Stage.RUNNING}'"
+
+
+@dataclass(frozen=True, slots=True)
+class CursorChange:
+    """What a run's end does to its cursor."""
+
+    unsaved: str | None = None
+    exists: bool = False
+
+
+class Finished(NamedTuple):
+    result: str  # as it is on record: `lost` if the hold was no longer ours
+    lives_on: bool  # the call is parked, or has been run again
+
+
+class Rivals(NamedTuple):
+    paused: bool
+    successor: str | None
+
+
+def arrive(
+    arrival: Arrival, *, spec: Spec | None = None, parcel: Callable[[], Parcel] | None = None
+) -> Decided[Verdict]:
+    """`spec` is for a name that no worker will have registered."""
+    call = arrival.call
+
+    def work(desk: Desk) -> Verdict:
+        if call.schedule and arrival.woken_at is None:
+            row = {"name": call.schedule, "task": call.task, "arrived_at": desk.board.now}
+            desk.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
+        verdict = arrivals.arrive(desk.board, arrival)
+        if spec and call.id not in desk.board.stored_calls:
+            registry.write(desk.session, spec, desk.board.now)
+        return verdict
+
+    expected = [claims_query(call.leases), calls_query([call.id])]
+    if arrival.woken_at is not None:
+        return decide(work, expected=[*expected, streaks_query([call.task])], parcel=parcel)
+    if call.kind != Kind.INLINE:
+        expected.append(results_query(call.id))
+    if call.twin:
+        expected.append(twins_query(call.twin))
+    return decide(work, leases=call.lease_set, expected=expected, parcel=parcel)
+
+
+def finish(
+    call: Call,
+    ending: Ending,
+    spec: Spec,
+    cursor: CursorChange,
+    parcel: Callable[[], Parcel] | None = None,
+) -> Decided[Finished]:
+    def work(desk: Desk) -> Finished:
+        board = desk.board
+        board.load(call.leases)
+        held = board.call(call.id)
+        if held is None or held.stage != Stage.RUNNING or held.token != call.token:
+            results = desk.reader.results(call.id)
+            lives_on = held is not None or max(results, default=0) > call.turn
+            return Finished(results.get(call.turn, Result.LOST), lives_on)
+        _end_run(desk, held, ending, spec)
+        if ending.result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED):
+            desk.session.delete("maintenance_cursor", "job", [call.job] if cursor.exists else [])
+        elif cursor.unsaved is not None:
+            _write_cursor(desk.session, call, cursor.unsaved, board.now)
+        return Finished(ending.result, call.id in board.calls)
+
+    return decide(
+        work,
+        leases=None if call.deferred_since else call.lease_set,
+        expected=[claims_query(call.leases), streaks_query([call.task])],
+        parcel=parcel,
+    )
+
+
+def record(call: Call, ending: Ending, spec: Spec, seconds: float = 0) -> Decided[None]:
+    """Put on record a run that took no lease of its own."""
+
+    def work(desk: Desk) -> None:
+        run = copy_of(call)
+        run.stage, run.started_at = Stage.RUNNING, desk.board.now - seconds
+        run.outer_leases = run.lease_set
+        _end_run(desk, run, ending, spec)
+
+    return decide(work, leases=call.lease_set)
+
+
+def give_up(call: Call) -> Decided[None]:
+    def work(desk: Desk) -> None:
+        if waiting := desk.board.call(call.id):
+            arrivals.give_up(desk.board, waiting)
+
+    return decide(work)
+
+
+def allow_wake(call: Call) -> Decided[None]:
+    """The call's DEFERRED state is written, so a wake can no longer overtake it."""
+
+    def work(desk: Desk) -> None:
+        if parked := desk.board.call(call.id):
+            parked.quiet_until = None
+            if parked.wake_at is not None and not parked.wakes:
+                parked.wake_at = desk.board.now
+
+    return decide(work, expected=[calls_query([call.id])])
+
+
+def is_granted(call: Call) -> bool:
+    sql = f"SELECT 1 FROM maintenance_call WHERE id = %s AND stage = '{Stage.GRANTED}'"
+    return bool(lines.main.run(lambda session: session.select(sql, call.id)))
+
+
+def live_hold(call_id: str, token: str) -> Call | None:
+    def read(session: Session) -> Call | None:
+        for call in map(call_from, session.rows(calls_query([call_id]))):
+            if call.stage == Stage.RUNNING and call.token == token:
+                pulse.extend(session.connection, call)
+                return None if call.hold_expired(session.now()) else call
+        return None
+
+    return lines.main.run(read)
+
+
+def renew(call: Call) -> bool:
+    """Extend the hold if it is still ours. One statement and no latch: nothing can stall it."""
+    return lines.heartbeat.run(lambda session: _extend(session, call))
+
+
+def checkpoint(call: Call, cursor: str | None) -> bool:
+    """Store the cursor and renew, if the hold is still ours."""
+
+    def write(session: Session) -> bool:
+        with session.transaction():
+            ours = _extend(session, call, f", checkpoint_at = {session.dialect.clock}")
+            if ours and cursor is not None:
+                _write_cursor(session, call, cursor, session.now())
+        return ours
+
+    # On SQLite a second connection could not commit while the body iterates over a query.
+    return lines.main.run(write, borrow=lines.django_connection().vendor == "sqlite")
+
+
+def read_cursor(call: Call) -> str | None:
+    sql = "SELECT value FROM maintenance_cursor WHERE job = %s"
+    borrow = lines.django_connection().vendor == "sqlite"
+    rows = lines.main.run(lambda session: session.select(sql, call.job), borrow=borrow)
+    return str(rows[0][0]) if rows else None
+
+
+def rivals(call: Call, *, slice_used: bool) -> Rivals:
+    """Whether a running call has cause to step aside. A glance: it takes no latch."""
+
+    def read(session: Session) -> Rivals:
+        reader = Reader(session, exclusive=False)
+        now, pauses = reader.now(), reader.pauses()
+        paused = any(pause.covers(call.task, call.leases) for pause in pauses)
+        if not slice_used:
+            return Rivals(paused, None)
+        claims = {c.id: c for c in map(call_from, session.rows(claims_query(call.leases)))}
+        return Rivals(paused, successor(call, claims.values(), config().slots_of, pauses, now))
+
+    return lines.main.run(read)
+
+
+def _end_run(desk: Desk, call: Call, ending: Ending, spec: Spec) -> None:
+    succeeded = ending.result == Result.SUCCEEDED
+    endings.end_run(desk.board, call, ending, spec)
+    registry.write(desk.session, spec, desk.board.now, succeeded=succeeded)
+
+
+def _extend(session: Session, call: Call, also: str = "") -> bool:
+    until = f"{session.dialect.clock} + lease_ttl"
+    sql = f"UPDATE maintenance_call SET held_until = {until}, due_at = {until}{also}"
+    return session.changed(f"{sql} WHERE {_OWN_HOLD}", call.id, call.token) > 0
+
+
+def _write_cursor(session: Session, call: Call, value: str, now: float) -> None:
+    row = {"job": call.job, "value": value, "stored_at": now}
+    session.upsert("maintenance_cursor", "job", [row], ["value", "stored_at"])

@@ -1,0 +1,123 @@
+"""The connections that lease writes use.
+
+They are Django connections of our own, outside `django.db.connections`. So they commit whatever
+the body's transaction does, and Celery does not close them around each task.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from django.db import Error, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from maintenance.conf import database_alias
+from maintenance.exceptions import StoreUnavailableError
+
+from .dialects import dialect_of
+from .session import Session
+
+T = TypeVar("T")
+
+
+class Line:
+    """One connection, used by one thread at a time."""
+
+    def __init__(self) -> None:
+        #: Only workers keep it open: anywhere else nothing would come back to close it.
+        self.keep_open = False
+        self._lock = threading.RLock()
+        self._connection: BaseDatabaseWrapper | None = None
+        self._inherited: list[BaseDatabaseWrapper | None] = []
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._abandon)
+
+    def run(self, work: Callable[[Session], T], *, borrow: bool = False) -> T:
+        """Do `work`, which must be safe to repeat. `borrow` uses the thread's Django connection."""
+        try:
+            if borrow or in_test_transaction():
+                shared = django_connection()
+                shared.ensure_connection()
+                return work(Session(shared))
+            with self._lock:
+                if self._connection is not None:
+                    # A kept connection may have died while idle; that is worth a second try.
+                    with suppress(Error):
+                        return self._attempt(work)
+                return self._attempt(work)
+        except Error as error:
+            # Later lines may quote the statement, and with it parked arguments.
+            cause = str(error).strip().partition("\n")[0]
+            raise StoreUnavailableError(f"{type(error).__name__}: {cause}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                with suppress(Error):
+                    connection.close()
+
+    def _attempt(self, work: Callable[[Session], T]) -> T:
+        healthy = False
+        try:
+            if self._connection is None:
+                self._connection = _connect()
+            result = work(Session(self._connection))
+            healthy = True
+            return result
+        finally:
+            if not (healthy and self.keep_open):
+                self.close()
+
+    def _abandon(self) -> None:
+        # Closing the parent's connection, even by garbage collection, would end its session.
+        self._inherited.append(self._connection)
+        self._connection, self._lock = None, threading.RLock()
+
+
+#: For decisions, and for renewals, which must not queue behind them.
+main, heartbeat = Line(), Line()
+
+
+def django_connection() -> BaseDatabaseWrapper:
+    return connections[database_alias()]
+
+
+def in_test_transaction() -> bool:
+    """Whether a second connection would see another world than this thread's test does."""
+    connection = django_connection()
+    blocks = connection.atomic_blocks
+    return bool(
+        (blocks and getattr(blocks[0], "_from_testcase", False))
+        or "cursor" in vars(connection)  # how Django's test cases forbid a database
+        or (connection.vendor == "sqlite" and connection.is_in_memory_db())  # type: ignore[attr-defined]
+    )
+
+
+def open_transaction() -> BaseDatabaseWrapper | None:
+    """A connection of this thread that is inside `atomic()`. A test case's own does not count."""
+    for connection in connections.all(initialized_only=True):
+        blocks = connection.atomic_blocks
+        if blocks and not getattr(blocks[-1], "_from_testcase", False):
+            return connection
+    return None
+
+
+def _connect() -> BaseDatabaseWrapper:
+    connection: BaseDatabaseWrapper = connections.create_connection(database_alias())
+    dialect = dialect_of(connection.vendor)
+    project = connection.settings_dict
+    options = {**dialect.default_options, **project["OPTIONS"]}
+    for name, value in dialect.forced_options.items():
+        if value or name in options:
+            options[name] = value
+    connection.settings_dict = {**project, "AUTOCOMMIT": True, "OPTIONS": options}
+    connection.inc_thread_sharing()
+    connection.ensure_connection()
+    session = Session(connection)
+    for sql in dialect.on_connect:
+        session.write(sql)
+    session.flush()
+    return connection

@@ -1,0 +1,147 @@
+"""The queries behind a decision. Each reads a bounded number of rows through an index."""
+
+from collections.abc import Collection, Sequence
+
+from maintenance.rules.records import WAITING, Call, Pause, Result, Stage, Standing, Streak
+
+from . import pulse
+from .rows import (
+    CALL_COLUMNS,
+    STANDING_COLUMNS,
+    STREAK_COLUMNS,
+    call_from,
+    standing_from,
+    standing_id,
+    streak_from,
+)
+from .session import Session, Statement, marks
+
+WAITING_STAGES = ", ".join(f"'{stage}'" for stage in sorted(WAITING))
+CLAIMED_CALLS = "maintenance_claim q JOIN maintenance_call c ON c.id = q.call_id"
+
+
+class ContentionError(Exception):
+    """Calls are waiting, so the decision has to start again with every latch."""
+
+
+def calls_query(ids: Collection[str]) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.id IN ({marks(ids)})"
+    return Statement(sql, tuple(ids))
+
+
+def claims_query(leases: Collection[str]) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM {CLAIMED_CALLS} WHERE q.lease IN ({marks(leases)})"
+    return Statement(sql, tuple(sorted(leases)))
+
+
+def twins_query(twin: str) -> Statement:
+    return Statement(f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.twin = %s", (twin,))
+
+
+def results_query(call_id: str) -> Statement:
+    return Statement("SELECT fence, result FROM maintenance_run WHERE call_id = %s", (call_id,))
+
+
+def streaks_query(tasks: Collection[str]) -> Statement:
+    sql = f"SELECT {STREAK_COLUMNS} FROM maintenance_deferral WHERE task_name IN ({marks(tasks)})"
+    return Statement(sql, tuple(sorted(tasks)))
+
+
+def clock_query(session: Session) -> Statement:
+    """The time, and the pauses that have not ended."""
+    clock = session.dialect.clock
+    return Statement(
+        f"SELECT {clock}, p.scope, p.name, p.starts_at, p.ends_at FROM (SELECT 1) one "
+        f"LEFT JOIN maintenance_pause p ON p.ends_at > (SELECT {clock}) - 1"
+    )
+
+
+class Reader:
+    """The `Source` of a board. `exclusive` says whether its transaction holds every latch."""
+
+    def __init__(self, session: Session, *, exclusive: bool, turn: int = 0) -> None:
+        self._session = session
+        self._exclusive = exclusive
+        self._turn = turn
+        rows = session.rows(clock_query(session))
+        self._now = float(rows[0][0])
+        self._pauses = [Pause(*row[1:]) for row in rows if row[1] and row[4] > self._now]
+
+    def now(self) -> float:
+        return self._now
+
+    def last_turn(self) -> int:
+        return self._turn
+
+    def pauses(self) -> Sequence[Pause]:
+        return self._pauses
+
+    def calls(self, ids: Collection[str]) -> list[Call]:
+        return self.matching(calls_query(ids)) if ids else []
+
+    def claims(self, leases: Collection[str]) -> list[Call]:
+        return self.matching(claims_query(leases))
+
+    def twins(self, twin: str) -> list[Call]:
+        return self.matching(twins_query(twin))
+
+    def backlog(self, lane: str, limit: int) -> list[Call]:
+        return self.where(f"c.lane = %s ORDER BY c.turn LIMIT {limit}", lane)
+
+    def where(self, condition: str, *params: object) -> list[Call]:
+        sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {condition}"
+        return self.matching(Statement(sql, params))
+
+    def matching(self, query: Statement) -> list[Call]:
+        calls = [call_from(row) for row in self._session.rows(query)]
+        expired = [call.id for call in calls if call.hold_expired(self._now)]
+        if not self._exclusive and (expired or any(c.stage != Stage.RUNNING for c in calls)):
+            raise ContentionError
+        if expired:
+            # Renewals take no latch. Lock the rows, so that none slips in before a takeover.
+            sql = f"SELECT id, held_until FROM maintenance_call WHERE id IN ({marks(expired)})"
+            latest = dict(self._session.select(sql + self._session.dialect.row_lock, *expired))
+            for call in calls:
+                if call.id in latest:
+                    call.held_until = latest[call.id]
+                    pulse.extend(self._session.connection, call)
+        return calls
+
+    def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:
+        return self._session.select(
+            "SELECT id, deferred_since FROM maintenance_call WHERE task = %s "
+            f"AND deferred_since IS NOT NULL AND stage IN ({WAITING_STAGES}) "
+            f"ORDER BY deferred_since LIMIT {limit}",
+            task,
+        )
+
+    def streaks(self, tasks: Collection[str]) -> list[Streak]:
+        rows = self._session.rows(streaks_query(tasks))
+        if rows and not self._exclusive:
+            raise ContentionError
+        return [streak_from(row) for row in rows]
+
+    def refusals(self, task: str, limit: int) -> list[Standing]:
+        rows = self._session.select(
+            f"SELECT {STANDING_COLUMNS} FROM maintenance_standing WHERE task = %s "
+            f"AND refused_since IS NOT NULL ORDER BY refused_since LIMIT {limit}",
+            task,
+        )
+        return [standing_from(row) for row in rows]
+
+    def standing(self, task: str, lease_set: tuple[str, ...]) -> Standing | None:
+        sql = f"SELECT {STANDING_COLUMNS} FROM maintenance_standing WHERE id = %s"
+        rows = self._session.select(sql, standing_id(task, lease_set))
+        return standing_from(rows[0]) if rows else None
+
+    def results(self, call_id: str) -> dict[int, str]:
+        return dict(self._session.rows(results_query(call_id)))
+
+    def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool:
+        return bool(
+            self._session.select(
+                "SELECT 1 FROM maintenance_run WHERE task = %s AND ended_at > %s AND twin = %s "
+                f"AND started_at > %s AND result = '{Result.SUCCEEDED}' LIMIT 1",
+                *(task, started_after, twin, started_after),
+            )
+        )

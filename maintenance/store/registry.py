@@ -1,0 +1,40 @@
+"""The list of known tasks, for processes that cannot import them."""
+
+import json
+from collections.abc import Iterable
+from functools import lru_cache
+
+from maintenance.rules.spec import Spec
+
+from . import lines
+from .session import Session
+
+
+def register(specs: Iterable[Spec]) -> None:
+    ordered = sorted(specs, key=lambda spec: spec.name)
+
+    def work(session: Session) -> None:
+        # One row a statement, each its own commit: never a second lock that could deadlock.
+        known = dict(session.select("SELECT name, spec FROM maintenance_task"))
+        for spec in ordered:
+            if known.get(spec.name) != _stored(spec):
+                write(session, spec, session.now())
+                session.flush()
+
+    lines.main.run(work)
+
+
+def write(session: Session, spec: Spec, now: float, *, succeeded: bool = False) -> None:
+    success = {"last_success_at": now} if succeeded else {}
+    row = {"name": spec.name, "spec": _stored(spec), "first_seen_at": now, **success}
+    session.upsert("maintenance_task", "name", [row], ["spec", *success])
+
+
+def spec_from(name: str, text: str) -> Spec:
+    values = json.loads(text)
+    return Spec(name=name, **{**values, "leases": tuple(values["leases"])})
+
+
+@lru_cache(maxsize=4096)
+def _stored(spec: Spec) -> str:
+    return json.dumps({key: value for key, value in spec._asdict().items() if key != "name"})

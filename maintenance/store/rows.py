@@ -1,0 +1,74 @@
+"""Between the rules' records and their rows."""
+
+import json
+from dataclasses import MISSING, fields
+from functools import lru_cache
+from typing import Any
+
+from maintenance.rules.board import CALL_FIELDS
+from maintenance.rules.records import Call, Standing, Streak, digest
+
+from .session import Row
+
+CALL_COLUMNS = ", ".join(f"c.{name}" for name in CALL_FIELDS)
+_CALL_DEFAULTS = {
+    field.name: MISSING if field.name == "stage" else field.default for field in fields(Call)
+}
+_STREAK_FIELDS = tuple(field.name for field in fields(Streak))
+STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))
+_STANDING_FIELDS = tuple(field.name for field in fields(Standing))
+STANDING_COLUMNS = ", ".join(_STANDING_FIELDS)
+
+
+@lru_cache(maxsize=1024)
+def names_from(text: str) -> tuple[str, ...]:
+    return tuple(json.loads(text))
+
+
+def call_from(row: Row) -> Call:
+    values = {name: v for name, v in zip(CALL_FIELDS, row, strict=True) if v is not None}
+    values["lease_set"] = names_from(values["lease_set"])
+    if "outer_leases" in values:
+        values["outer_leases"] = names_from(values["outer_leases"])
+    return Call(**values)
+
+
+def call_changes(call: Call, stored: Call | None) -> dict[str, object]:
+    """The columns to write. A field at its default is NULL, so most are never sent."""
+    changes: dict[str, object] = {}
+    for name, default in _CALL_DEFAULTS.items():
+        value = getattr(call, name)
+        if value != (default if stored is None else getattr(stored, name)):
+            changes[name] = None if value == default else column_value(value)
+    return changes
+
+
+def streak_from(row: Row) -> Streak:
+    values = dict(zip(_STREAK_FIELDS, row, strict=True))
+    values.update(lease_set=names_from(values["lease_set"]), costs=json.loads(values["costs"]))
+    return Streak(**values)
+
+
+def streak_row(streak: Streak) -> dict[str, object]:
+    row = {name: column_value(getattr(streak, name)) for name in _STREAK_FIELDS[1:]}
+    return {"task_name": streak.task, **row}
+
+
+def standing_id(task: str, lease_set: tuple[str, ...]) -> str:
+    return digest(task, *lease_set)
+
+
+def standing_from(row: Row) -> Standing:
+    values = dict(zip(_STANDING_FIELDS, row, strict=True))
+    return Standing(**{**values, "lease_set": names_from(values["lease_set"])})
+
+
+def standing_row(standing: Standing) -> dict[str, object]:
+    row = {name: column_value(getattr(standing, name)) for name in _STANDING_FIELDS}
+    return {"id": standing_id(standing.task, standing.lease_set), **row}
+
+
+def column_value(value: Any) -> object:
+    if isinstance(value, str):
+        return str(value)  # drivers do not agree on how to send a StrEnum
+    return json.dumps(value) if isinstance(value, tuple | dict) else value

@@ -1,0 +1,136 @@
+"""Plain SQL on one Django connection, in as few round trips as its driver allows."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from .dialects import dialect_of
+
+Row = tuple[Any, ...]
+
+
+class Statement(NamedTuple):
+    sql: str
+    params: tuple[Any, ...] = ()
+
+
+def marks(values: Collection[object]) -> str:
+    return ", ".join(["%s"] * len(values))
+
+
+class Session:
+    """Statements are queued, and sent when an answer is needed.
+
+    They bypass Django's cursor wrappers, whose query log would hold parked arguments.
+    """
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self.connection = connection
+        self.dialect = dialect_of(connection.vendor)
+        self._queued: list[Statement] = []
+        self._answers: dict[Statement, list[Row]] = {}
+        self._batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
+            not connection.settings_dict["OPTIONS"].get("server_side_binding")
+        )
+
+    def write(self, sql: str, *params: object) -> None:
+        self._queued.append(Statement(sql, params))
+
+    def expect(self, *queries: Statement) -> None:
+        """Let queries that will be asked ride along with the next round trip."""
+        if self._batches:
+            self._queued += queries
+
+    def rows(self, query: Statement) -> list[Row]:
+        """The query's rows. Asking twice in one session gives the first answer."""
+        if query not in self._answers:
+            if query not in self._queued:
+                self._queued.append(query)
+            self.flush()
+        return self._answers[query]
+
+    def select(self, sql: str, *params: object) -> list[Row]:
+        return self.rows(Statement(sql, params))
+
+    def changed(self, sql: str, *params: object) -> int:
+        """Write now, and say how many rows matched."""
+        self.flush()
+        self.write(sql, *params)
+        return self.flush()
+
+    def now(self) -> float:
+        return float(self.select(f"SELECT {self.dialect.clock}")[0][0])
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, object]], suffix: str = "") -> None:
+        # SQLite takes 32,766 parameters in one statement.
+        for start in range(0, len(rows), 500):
+            batch = rows[start : start + 500]
+            values = ", ".join([f"({marks(batch[0])})"] * len(batch))
+            self.write(
+                f"INSERT INTO {table} ({', '.join(batch[0])}) VALUES {values}{suffix}",
+                *(value for row in batch for value in row.values()),
+            )
+
+    def upsert(
+        self, table: str, key: str, rows: Sequence[Mapping[str, object]], update: Collection[str]
+    ) -> None:
+        """Insert the rows; where `key` is taken, overwrite just the `update` columns."""
+        proposed = self.dialect.proposed
+        changes = ", ".join(f"{c} = {proposed.format(column=c)}" for c in update or [key])
+        self.insert(table, rows, f" {self.dialect.on_conflict.format(key=key)} {changes}")
+
+    def delete(self, table: str, column: str, values: Collection[object]) -> None:
+        if values:
+            self.write(f"DELETE FROM {table} WHERE {column} IN ({marks(values)})", *values)
+
+    def flush(self) -> int:
+        queued, self._queued = self._queued, []
+        if not queued:
+            return 0
+        with self.connection.wrap_database_errors, self._cursor() as cursor:
+            if self._batches:
+                params = [value for statement in queued for value in statement.params]
+                cursor.execute(";".join(statement.sql for statement in queued), params)
+            for position, statement in enumerate(queued):
+                if not self._batches:
+                    cursor.execute(*statement)
+                elif position:
+                    cursor.nextset()
+                if statement.sql.startswith("SELECT"):
+                    self._answers[statement] = list(cursor.fetchall())
+            return int(cursor.rowcount)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self.connection.in_atomic_block:
+            begin: tuple[str, ...] = ("SAVEPOINT maintenance",)
+            commit: tuple[str, ...] = ("RELEASE SAVEPOINT maintenance",)
+            rollback = ("ROLLBACK TO SAVEPOINT maintenance", *commit)
+        else:
+            begin, commit = self.dialect.begin, self.dialect.commit
+            rollback = ("ROLLBACK", *commit[1:])
+        self._answers.clear()
+        self._queued += map(Statement, begin)
+        try:
+            yield
+            self._queued += map(Statement, commit)
+            self.flush()
+        except BaseException:
+            started = Statement(begin[-1]) not in self._queued
+            self._queued = list(map(Statement, rollback)) if started else []
+            with suppress(Error):
+                self.flush()
+            raise
+        finally:
+            self._answers.clear()
+
+    @contextmanager
+    def _cursor(self) -> Iterator[Any]:
+        cursor = self.connection.create_cursor()
+        try:
+            yield cursor
+        finally:
+            cursor.close()

@@ -1,0 +1,137 @@
+"""The decisions that no call is there to make: timers, dead processes, revokes, the outbox."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from maintenance.rules import endings
+from maintenance.rules.records import WAITING, Block, Reason, Stage, StreakEnd
+from maintenance.rules.settling import LONGEST_WAKE_GAP, lose
+
+from . import lines
+from .deciding import Decided, Desk, decide
+from .reading import CLAIMED_CALLS, WAITING_STAGES
+from .session import Session, marks
+
+#: Calls per decision, so that none keeps the latches for long.
+BATCH = 100
+
+
+class Due(NamedTuple):
+    call_ids: list[str]
+    chores: dict[str, bool]  # every chore that has a row, and whether it is due
+
+
+def find_due(apps: Collection[str]) -> Due:
+    """An idle sweeper's only statement."""
+
+    def read(session: Session) -> Due:
+        now = f"(SELECT {session.dialect.clock})"
+        ours = f"COALESCE(app, '') IN ({marks(apps)})" if apps else "1 = 0"
+        rows = session.select(
+            "SELECT id, -1 FROM (SELECT id FROM maintenance_call "
+            f"WHERE due_at <= {now} ORDER BY due_at LIMIT {BATCH}) timers "
+            "UNION SELECT id, -1 FROM (SELECT id FROM maintenance_call "
+            f"WHERE wake_at <= {now} AND {ours} ORDER BY wake_at LIMIT {BATCH}) outbox "
+            f"UNION SELECT name, CASE WHEN due_at <= {now} THEN 1 ELSE 0 END "
+            "FROM maintenance_chore",
+            *apps,
+        )
+        return Due(
+            [name for name, flag in rows if flag < 0],
+            {name: bool(flag) for name, flag in rows if flag >= 0},
+        )
+
+    return lines.main.run(read)
+
+
+def visit(call_ids: Collection[str]) -> Decided[None]:
+    def work(desk: Desk) -> None:
+        for call in desk.board.adopt(desk.reader.calls(call_ids)):
+            desk.board.touch(call)
+
+    return decide(work)
+
+
+def win_chore(name: str, every: float) -> bool:
+    """True for just one of the sweepers that find the chore due."""
+
+    def work(session: Session) -> bool:
+        session.upsert("maintenance_chore", "name", [{"name": name, "due_at": 0}], ())
+        clock = session.dialect.clock
+        sql = f"UPDATE maintenance_chore SET due_at = {clock} + %s"
+        return session.changed(f"{sql} WHERE name = %s AND due_at <= {clock}", every, name) > 0
+
+    return lines.main.run(work)
+
+
+def bury(worker: str, pids: Collection[int]) -> Decided[None]:
+    """End the holds of this worker's pool processes that are known to be dead."""
+
+    def work(desk: Desk) -> None:
+        held = desk.reader.where(
+            f"c.id IN (SELECT c.id FROM {CLAIMED_CALLS} WHERE c.stage = '{Stage.RUNNING}' "
+            f"AND c.worker = %s AND c.pid IN ({marks(pids)}))",
+            worker,
+            *pids,
+        )
+        for call in desk.board.adopt(held):
+            lose(desk.board, call, "process died")
+
+    return decide(work)
+
+
+def parked_among(task_ids: Collection[str]) -> list[str]:
+    """The ids of the waiting calls that have one of these Celery ids."""
+    wanted = list(task_ids)
+
+    def read(session: Session) -> list[str]:
+        return [
+            call_id
+            for start in range(0, len(wanted), 5000)
+            for batch in [wanted[start : start + 5000]]
+            for (call_id,) in session.select(
+                f"SELECT id FROM maintenance_call WHERE task_id IN ({marks(batch)}) "
+                f"AND stage IN ({WAITING_STAGES}, '{Stage.SHADOW}')",
+                *batch,
+            )
+        ]
+
+    return lines.main.run(read)
+
+
+def cancel(call_ids: Collection[str], how: StreakEnd) -> Decided[None]:
+    return decide(
+        lambda desk: endings.cancel(desk.board, desk.board.adopt(desk.reader.calls(call_ids)), how)
+    )
+
+
+def shelve(call_ids: Collection[str], reason: Reason) -> Decided[None]:
+    """Calls that cannot be delivered sleep, blocking nobody: a deploy may yet bring what is missing."""
+
+    def work(desk: Desk) -> None:
+        for call in desk.board.adopt(desk.reader.calls(call_ids)):
+            if call.stage in WAITING:
+                endings.put_to_sleep(desk.board, call, Block(reason), LONGEST_WAKE_GAP)
+
+    return decide(work)
+
+
+def resend_soon(call_ids: Collection[str]) -> Decided[None]:
+    def work(desk: Desk) -> None:
+        for call in desk.board.adopt(desk.reader.calls(call_ids)):
+            if call.wake_at is not None:
+                call.wake_at, call.wakes = desk.board.now + 1, 0
+
+    return decide(work)
+
+
+def discard(call_ids: Collection[str]) -> None:
+    """Delete dropped calls, whose Celery state now says why."""
+
+    def work(session: Session) -> None:
+        # No latch: no decision depends on a dropped call.
+        session.delete("maintenance_message", "call_id", call_ids)
+        session.delete("maintenance_call", "id", call_ids)
+        session.flush()
+
+    lines.main.run(work)
