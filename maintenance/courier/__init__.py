@@ -1,0 +1,1 @@
+"""Carries parked calls between the database and Celery's broker and result backend."""

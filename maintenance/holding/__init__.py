@@ -1,0 +1,1 @@
+"""A run's possession of its leases, in or outside a worker."""

@@ -1,0 +1,143 @@
+"""Renews this process's holds, and tells their bodies when one is lost.
+
+Two threads, because a renewal can hang on the network for longer than the hold has left. Both end
+soon after the last hold does.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.records import Call
+from maintenance.store import holds, lines, pulse
+
+from .interrupts import Interrupt
+from .native import original, start_thread
+
+logger = logging.getLogger("maintenance")
+
+TAKEN = "The lease was taken over or released by force."
+_UNRENEWED = "The lease expired while the database could not be reached."
+_TICK = 0.1
+_IDLE_TICKS = 20
+#: Also how soon a holder learns of a forced release.
+_LONGEST_RENEWAL_GAP = 5.0
+#: After a freeze, a hold that looks expired gets this long to try a late renewal.
+_THAW_SECONDS = 1.0
+
+
+class Tenure:
+    """One hold, as its own process sees it. The monotonic clock only ever gives a lease up early."""
+
+    def __init__(self, call: Call, asked_at: float) -> None:
+        self.call = call
+        self.interrupt = Interrupt()
+        self.lost: str | None = None
+        self.ending = False
+        self.pulse = pulse.path_of(lines.django_connection(), call.token)
+        self.gap = min(call.lease_ttl / 3, _LONGEST_RENEWAL_GAP)
+        self.renewed(asked_at)
+
+    def renewed(self, asked_at: float) -> None:
+        self.safe_until = asked_at + self.call.lease_ttl
+        self.renew_at = asked_at + self.gap
+
+    def lose(self, cause: str) -> None:
+        if self.lost is None:
+            self.lost = cause
+            if not self.ending:
+                logger.error("%r lost %r. %s", self.call.task, self.call.leases, cause)
+            self.interrupt.fire(cause)
+
+
+class _Keeper:
+    def __init__(self) -> None:
+        self.tenures: dict[str, Tenure] = {}
+        self._lock = original("_thread", "allocate_lock")()
+        self._running: set[str] = set()
+        self._last_watch = self._thawed_until = 0.0
+
+    def keep(self, tenure: Tenure) -> None:
+        with self._lock:
+            self.tenures[tenure.call.token] = tenure
+            for name, step in (("renewer", self._renew), ("watchdog", self._watch)):
+                if name not in self._running:
+                    self._running.add(name)
+                    start_thread(self._loop(name, step), f"maintenance-{name}")
+
+    def _loop(self, name: str, step: Callable[[list[Tenure]], None]) -> Callable[[], None]:
+        sleep = original("time", "sleep")
+
+        def run() -> None:
+            idle = 0
+            while True:
+                sleep(_TICK)
+                with self._lock:
+                    tenures = [tenure for tenure in self.tenures.values() if not tenure.lost]
+                    idle = 0 if tenures else idle + 1
+                    if idle > _IDLE_TICKS:
+                        self._running.remove(name)
+                        return
+                try:
+                    step(tenures)
+                except Exception:
+                    logger.exception("The lease %s failed.", name)
+
+        return run
+
+    def _renew(self, tenures: list[Tenure]) -> None:
+        lines.heartbeat.keep_open = True
+        if not tenures:
+            lines.heartbeat.close()
+        for tenure in tenures:
+            asked_at = time.monotonic()
+            if asked_at >= tenure.renew_at:
+                try:
+                    if holds.renew(tenure.call):
+                        tenure.renewed(asked_at)
+                    else:
+                        tenure.lose(TAKEN)
+                except StoreUnavailableError:
+                    tenure.renew_at = time.monotonic() + min(tenure.gap / 2, 1)
+
+    def _watch(self, tenures: list[Tenure]) -> None:
+        now = time.monotonic()
+        if now - self._last_watch > 5 * _TICK:
+            self._thawed_until = now + _THAW_SECONDS
+        self._last_watch = now
+        for tenure in tenures:
+            left = tenure.safe_until - now
+            if left <= _TICK and now >= self._thawed_until:
+                tenure.lose(_UNRENEWED)
+            elif tenure.pulse and 0 < left < tenure.call.lease_ttl - 1.5 * tenure.gap:
+                with suppress(OSError), self._lock:
+                    if tenure.call.token in self.tenures:
+                        tenure.pulse.touch()
+                        tenure.safe_until = now + tenure.call.lease_ttl
+
+
+def keep(tenure: Tenure) -> None:
+    # A test's uncommitted hold is invisible to another thread's connection.
+    if not lines.in_test_transaction():
+        _current().keep(tenure)
+
+
+def let_go(tenure: Tenure) -> None:
+    keeper = _current()
+    with keeper._lock:
+        keeper.tenures.pop(tenure.call.token, None)
+    if tenure.pulse:
+        with suppress(OSError):
+            tenure.pulse.unlink()
+
+
+_keepers: dict[int, _Keeper] = {}
+
+
+def _current() -> _Keeper:
+    """A forked process starts afresh: it has neither its parent's threads nor its holds."""
+    pid = os.getpid()
+    return _keepers.get(pid) or _keepers.setdefault(pid, _Keeper())

@@ -1,0 +1,131 @@
+"""The two ends of a run that every kind of caller shares: keeping the hold, and giving it back."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from celery.exceptions import Ignore, Reject, Retry
+
+from maintenance.courier.delivery import follow_up
+from maintenance.exceptions import Defer, LeaseLost, StepAside, StoreUnavailableError
+from maintenance.rules.endings import Ending
+from maintenance.rules.records import Block, Call, Reason, Result
+from maintenance.rules.spec import Spec
+from maintenance.store import holds, lines
+from maintenance.store.deciding import Decided, Parcel
+
+from . import keeper
+from .hold import Hold, active
+from .keeper import Tenure
+
+logger = logging.getLogger("maintenance")
+
+_LONGEST_RELEASE_SECONDS = 600
+
+
+def begin(decided: Decided[Any], call: Call, asked_at: float) -> Tenure:
+    """Start renewing, before anything that could be slow."""
+    tenure = Tenure(call, asked_at)
+    keeper.keep(tenure)
+    try:
+        follow_up(decided)
+    except BaseException:
+        keeper.let_go(tenure)
+        raise
+    return tenure
+
+
+@contextmanager
+def entered(hold: Hold, tenure: Tenure | None) -> Iterator[None]:
+    """Run a body under `hold`. Only in here can a lost lease interrupt it."""
+    reset = active.set(hold)
+    try:
+        with _immediate_sqlite_transactions():
+            if tenure:
+                tenure.interrupt.arm()
+            hold._raise_if_lost()
+            yield
+    finally:
+        if tenure:
+            tenure.interrupt.disarm()
+        active.reset(reset)
+
+
+def ending_of(error: BaseException | None) -> Ending:
+    name = type(error).__name__
+    match error:
+        case None:
+            return Ending(Result.SUCCEEDED)
+        case Defer():
+            block = Block(error.reason)
+            return Ending(Result.DEFERRED, block=block, retry_after=error.retry_after)
+        case StepAside():
+            return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
+        case Retry():
+            return Ending(Result.RETRIED)
+        case Reject(requeue=True):
+            return Ending(Result.REQUEUED)
+        case Ignore():
+            # Task.replace() ends this way: its own part is done, and the rest is another call's.
+            replaced = error.args == ("Replaced by new task",)
+            return Ending(Result.SUCCEEDED if replaced else Result.IGNORED)
+        case Exception():
+            return Ending(Result.FAILED, name)
+        case _:  # LeaseLost, or the process is being stopped
+            return Ending(Result.LOST, name)
+
+
+def release(
+    hold: Hold,
+    tenure: Tenure,
+    ending: Ending,
+    spec: Spec,
+    parcel: Callable[[], Parcel] | None = None,
+) -> Decided[holds.Finished] | None:
+    """Record the run's end, through an outage for as long as the hold lasts. None if it outlasts it."""
+    tenure.ending = True
+    cursor = hold._cursor_change()
+    ending = ending._replace(resumable=hold._cursor is not None)
+    give_up_at = time.monotonic() + _LONGEST_RELEASE_SECONDS
+    try:
+        while True:
+            # A process that is being stopped has no time to wait.
+            last_try = tenure.lost or ending.result == Result.LOST or time.monotonic() > give_up_at
+            try:
+                return holds.finish(tenure.call, ending, spec, cursor, parcel)
+            except StoreUnavailableError as error:
+                if last_try or lines.in_test_transaction():
+                    logger.warning("The end of %r could not be recorded: %s", spec.name, error)
+                    return None
+            time.sleep(0.25)
+    finally:
+        keeper.let_go(tenure)
+
+
+def loss_unseen(ending: Ending, finished: holds.Finished | None) -> LeaseLost | None:
+    """A body that ran to its end cannot be trusted if its lease had gone meanwhile."""
+    trusted = (Result.SUCCEEDED, Result.YIELDED, Result.DEFERRED)
+    if finished and finished.result == Result.LOST and ending.result in trusted:
+        return LeaseLost(keeper.TAKEN)
+    return None
+
+
+@contextmanager
+def _immediate_sqlite_transactions() -> Iterator[None]:
+    """Without this, a lease write between an `atomic()` block's read and write would fail it."""
+    connection = lines.django_connection()
+    options = connection.settings_dict["OPTIONS"]
+    if connection.vendor != "sqlite" or options.get("transaction_mode"):
+        yield
+        return
+    project = connection.settings_dict
+    # The settings are for a connection opened later, the attribute for one that is open.
+    connection.settings_dict = {**project, "OPTIONS": {**options, "transaction_mode": "IMMEDIATE"}}
+    vars(connection)["transaction_mode"] = "IMMEDIATE"
+    try:
+        yield
+    finally:
+        connection.settings_dict = project
+        vars(connection)["transaction_mode"] = None

@@ -1,0 +1,1 @@
+"""The Celery adapter: the task base class, its gate, and the worker's sweeper."""

@@ -1,0 +1,196 @@
+"""Takes one message from its arrival in a worker to a run, a place in the queue, or an end."""
+
+import logging
+import os
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from celery import states
+from celery.exceptions import Ignore
+
+from maintenance.courier import results
+from maintenance.courier.delivery import follow_up
+from maintenance.exceptions import LeaseLost, LeaseLostError, StoreUnavailableError
+from maintenance.holding.guard import Guard
+from maintenance.holding.hold import Hold
+from maintenance.holding.keeper import Tenure
+from maintenance.holding.running import begin, ending_of, entered, loss_unseen, release
+from maintenance.options import LeaseNames
+from maintenance.outcomes import DeferralOutcome, announce
+from maintenance.rules.arrivals import Arrival, Skipped, Started, Verdict
+from maintenance.rules.limits import LimitError, storable
+from maintenance.rules.records import Call, Kind, Reason, Result
+from maintenance.store import holds
+from maintenance.store.deciding import Decided
+
+from . import family
+from .envelope import Envelope
+
+if TYPE_CHECKING:
+    from .task import LeasedTask
+
+logger = logging.getLogger("maintenance")
+
+#: How long a wake waits for the DEFERRED state to be written, should this process die first.
+_QUIET_SECONDS = 5.0
+_LONGEST_BOUNCE_SECONDS = 60
+
+
+class Gate:
+    def __init__(
+        self, task: "LeasedTask", guard: Guard, lease_names: LeaseNames, args: Any, kwargs: Any
+    ) -> None:
+        self._task, self._guard = task, guard
+        self._lease_names = lambda: lease_names(args, kwargs)
+        self._envelope = Envelope(task, args, kwargs)
+        self._quiet_seconds = _QUIET_SECONDS if self._envelope.keeps_result else 0
+
+    def run(self, body: Callable[[], Any]) -> Any:
+        call = None
+        try:
+            call = self._call(self._lease_names())
+            decided, asked_at = self._arrive(call)
+        except Ignore:
+            raise
+        except Exception as error:
+            self._record_failure(call or self._call(()), error)
+            raise
+        verdict = decided.value
+        if isinstance(verdict, Started):
+            return self._run(body, begin(decided, verdict.call, asked_at))
+        if not isinstance(verdict, Skipped):
+            self._leave_parked(decided, call)
+        follow_up(decided)
+        if verdict.why:
+            envelope = self._envelope
+            results.mark_dropped(
+                self._task.backend,
+                envelope.request,
+                verdict.why,
+                ignore_result=envelope.ignore_result,
+            )
+        else:
+            logger.info(
+                "Nothing to run for a repeated message of %r [%s].", call.task, call.task_id
+            )
+        raise Ignore
+
+    def _call(self, leases: tuple[str, ...]) -> Call:
+        envelope = self._envelope
+        return self._guard.call(
+            envelope.call_id,
+            leases,
+            envelope.request.hostname or "",
+            kind=Kind.TICK if envelope.is_tick else Kind.CALL,
+            task_id=storable(envelope.request.id),
+            app=self._guard.spec.app,
+            queue=envelope.queue,
+            schedule=envelope.schedule,
+            twin=envelope.twin() if envelope.from_beat or self._merges else "",
+            expires_at=envelope.expires_at,
+            worker=family.enlist(),
+        )
+
+    @property
+    def _merges(self) -> bool:
+        # What follows a call in a canvas, or an earlier attempt's caller, needs that very call.
+        envelope = self._envelope
+        return self._guard.options.merge and not (envelope.in_canvas or envelope.request.retries)
+
+    def _arrive(self, call: Call) -> tuple[Decided[Verdict], float]:
+        envelope = self._envelope
+        arrival = Arrival(
+            call=call,
+            woken_at=envelope.woken_at,
+            may_rerun=envelope.may_rerun,
+            merge=self._merges,
+            min_interval=self._guard.options.min_interval,
+            quiet_seconds=self._quiet_seconds,
+        )
+        while True:
+            asked_at = time.monotonic()
+            try:
+                return holds.arrive(arrival, parcel=envelope.parcel), asked_at
+            except StoreUnavailableError as error:
+                self._bounce(error)
+
+    def _bounce(self, cause: Exception | None) -> None:
+        """Hand the call back to the broker. If that is away too, return: nobody else has the call."""
+        envelope = self._envelope
+        outcome = DeferralOutcome(self._guard.spec.name, Reason.STORE_UNAVAILABLE)
+        self._mark_deferred(outcome)
+        announce(outcome, cause)
+        backoff = min(2 ** min(envelope.bounces, 9), _LONGEST_BOUNCE_SECONDS)
+        try:
+            envelope.bounce(backoff * random.uniform(0.5, 1))  # noqa: S311 (jitter)
+        except Exception:
+            time.sleep(1)
+        else:
+            raise Ignore
+
+    def _run(self, body: Callable[[], Any], tenure: Tenure) -> Any:
+        time_slice = self._guard.options.time_slice
+        hold = Hold(tenure.call, tenure, time_slice=time_slice, stopping=family.is_stopping)
+        try:
+            with entered(hold, tenure):
+                self._report_start()
+                value = body()
+        except BaseException as error:
+            self._end(hold, tenure, error)
+            raise
+        self._end(hold, tenure, None)
+        return value
+
+    def _end(self, hold: Hold, tenure: Tenure, error: BaseException | None) -> None:
+        """Release, and raise whatever Celery should see in place of the body's own outcome."""
+        spec = self._guard.spec
+        ending = ending_of(error)._replace(quiet_seconds=self._quiet_seconds)
+        try:
+            decided = release(hold, tenure, ending, spec, self._envelope.parcel)
+        except LimitError as too_large:
+            self._end(hold, tenure, too_large)
+            raise
+        parked = ending.result in (Result.YIELDED, Result.DEFERRED)
+        if decided and parked and decided.value.result == ending.result:
+            self._leave_parked(decided, tenure.call)
+        finished = decided and follow_up(decided)
+        lost = error if isinstance(error, LeaseLost) else loss_unseen(ending, finished)
+        if lost and finished and finished.lives_on:
+            raise Ignore  # it was delivered again, and that run will give the result
+        if lost:
+            raise LeaseLostError(*lost.args) from None
+        while parked:  # but not on record
+            self._bounce(None)
+
+    def _leave_parked(self, decided: Decided[Any], call: Call) -> NoReturn:
+        follow_up(decided)
+        parked = decided.board.calls.get(call.id)
+        if parked and parked.quiet_until:
+            if outcome := DeferralOutcome.among(decided.board.deferrals, call):
+                self._mark_deferred(outcome)
+            with suppress(StoreUnavailableError):
+                follow_up(holds.allow_wake(call))
+        raise Ignore
+
+    def _mark_deferred(self, outcome: DeferralOutcome) -> None:
+        if self._envelope.keeps_result:
+            try:
+                results.mark_deferred(self._task.backend, self._envelope.request, outcome)
+            except Exception as error:
+                name = type(error).__name__
+                logger.warning("Could not store DEFERRED for %r (%s).", outcome.task_name, name)
+
+    def _report_start(self) -> None:
+        if self._task._reports_start and self._envelope.keeps_result:
+            request = self._envelope.request
+            meta = {"pid": os.getpid(), "hostname": request.hostname}
+            self._task.backend.store_result(request.id, meta, states.STARTED, request=request)
+
+    def _record_failure(self, call: Call, error: Exception) -> None:
+        """A call that fails at the gate must not leave its task looking healthy."""
+        call.id = f"{call.token}:0"  # another message of this call may be parked or running
+        with suppress(StoreUnavailableError):
+            follow_up(holds.record(call, ending_of(error), self._guard.spec))

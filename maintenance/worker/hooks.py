@@ -1,0 +1,115 @@
+"""Joins the app to Celery's workers and beat, so that a project has nothing to wire up."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from celery import bootsteps, signals
+
+from maintenance import celery_apps
+from maintenance.conf import config
+from maintenance.courier.parcels import WAKE_HEADER
+from maintenance.store import lines
+
+from . import family
+from .discovery import guarded_in
+from .envelope import TICK_HEADER, leave_receipt
+from .sweeper import Sweeper
+from .task import LeasedTask
+
+
+class Leases(bootsteps.StartStopStep):
+    """A worker's part: checks its tasks' options at start-up, then sweeps."""
+
+    requires = ("celery.worker.components:Pool",)
+
+    def create(self, worker: Any) -> None:
+        tasks = guarded_in(worker.app)
+        specs = [task._guard()[0].spec for task in tasks]
+        for task in tasks:
+            # Celery would store STARTED before the gate, even over a duplicate's final state.
+            task._reports_start = task._reports_start or bool(task.track_started)
+            task.track_started = False
+        self._family = family.current = family.Family()
+        self._sweeper = Sweeper(self._family, specs)
+        self._forking = ExitStack()
+        lines.main.keep_open = True
+        self._receivers = {
+            signals.task_revoked: self._on_revoked,
+            signals.task_unknown: self._on_unknown,
+            signals.worker_shutting_down: self._on_shutting_down,
+            signals.worker_shutdown: self._on_shutdown,
+        }
+
+    def start(self, parent: Any) -> None:
+        for signal, receiver in self._receivers.items():
+            signal.connect(receiver)
+        if not config().sweep:
+            return
+        self._sweeper.start()
+        if hasattr(os, "register_at_fork"):
+            pid, rest = os.getpid(), self._sweeper.at_rest
+            os.register_at_fork(
+                before=lambda: pid == os.getpid() and self._forking.enter_context(rest()),
+                after_in_parent=self._forking.close,
+            )
+
+    def close(self, parent: Any) -> None:
+        self._family.begin_stopping()
+
+    def stop(self, parent: Any) -> None:
+        """A warm shutdown stops the pool after this step. Sweep on until that is over."""
+
+    def terminate(self, parent: Any) -> None:
+        self._on_shutdown()
+
+    def _on_shutting_down(self, **_: Any) -> None:
+        # From the signal handler: under the solo pool, close() has to wait for the running task.
+        self._family.begin_stopping()
+
+    def _on_shutdown(self, **_: Any) -> None:
+        self._sweeper.stop()
+        for signal, receiver in self._receivers.items():
+            signal.disconnect(receiver)
+        lines.main.keep_open = False
+        lines.main.close()
+
+    def _on_revoked(self, sender: object, request: Any, **_: Any) -> None:
+        # A revoke by stamp shows only here, when the wake is discarded.
+        if isinstance(sender, LeasedTask) and config().sweep:
+            self._sweeper.discarded.append(request.id)
+
+    def _on_unknown(self, message: Any, **_: Any) -> None:
+        if (stamp := (message.headers or {}).get(WAKE_HEADER)) and config().sweep:
+            self._sweeper.unknown.append(str(stamp).partition("@")[0])
+
+
+def connect() -> None:
+    signals.worker_init.connect(_add_step)
+    signals.worker_process_init.connect(_keep_connection)
+    signals.task_received.connect(_on_received)
+    signals.beat_init.connect(_mark_ticks)
+
+
+def _add_step(sender: Any, **_: Any) -> None:
+    sender.app.steps["worker"].add(Leases)
+
+
+def _keep_connection(**_: Any) -> None:
+    lines.main.keep_open = True
+
+
+def _on_received(request: Any, **_: Any) -> None:
+    if isinstance(request.task, LeasedTask):
+        leave_receipt(request)
+
+
+def _mark_ticks(**_: Any) -> None:
+    """Before Celery 5.7, only django-celery-beat marks what beat sends."""
+    signals.before_task_publish.connect(_mark_tick)
+
+
+def _mark_tick(sender: str, headers: dict[str, Any], **_: Any) -> None:
+    guarded = any(isinstance(app.tasks.get(sender), LeasedTask) for app in celery_apps.loaded())
+    if guarded and WAKE_HEADER not in headers and "periodic_task_name" not in headers:
+        headers[TICK_HEADER] = True

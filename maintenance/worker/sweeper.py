@@ -1,0 +1,128 @@
+"""The threads that sweep in a worker's main process, where they need no pool slot."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from celery.worker import state as worker_state
+from django.db import connections
+
+from maintenance import chores
+from maintenance.courier.delivery import follow_up
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.records import Reason
+from maintenance.rules.spec import Spec
+from maintenance.store import lines, registry, upkeep
+
+from .family import Family
+from .sweeping import cancel_revoked, sweep_calls
+
+logger = logging.getLogger("maintenance")
+
+_TICK_SECONDS = 0.2
+_SWEEP_SECONDS = 1.0
+_FORK_WAIT_SECONDS = 2.0
+
+
+class Sweeper:
+    def __init__(self, family: Family, specs: list[Spec]) -> None:
+        #: Celery ids that the consumer discarded as revoked, and call ids of tasks it does not know.
+        self.discarded: deque[str] = deque()
+        self.unknown: deque[str] = deque()
+        self._family = family
+        self._unregistered = specs
+        self._revoked: set[str] = set()
+        self._sweep_at = 0.0
+        self._chores: dict[str, bool] | None = None
+        self._complaint = ""
+        self._stop = threading.Event()
+        # Chores have their own thread, so that a slow one never delays a lease.
+        self._steps = {"sweeper": self._tend_leases, "chores": self._do_chores}
+        self._busy = {name: threading.Lock() for name in self._steps}
+        self._threads = [
+            threading.Thread(
+                target=self._loop, args=[name], name=f"maintenance-{name}", daemon=True
+            )
+            for name in self._steps
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        if not self._stop.is_set():
+            self._stop.set()
+            for thread in self._threads:
+                if thread.is_alive():
+                    thread.join(5)
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """For forking: a lock that one of these threads holds would stay locked in the child."""
+        with ExitStack() as stack:
+            for lock in self._busy.values():
+                if lock.acquire(timeout=_FORK_WAIT_SECONDS):
+                    stack.callback(lock.release)
+            if lines.django_connection().vendor == "sqlite":
+                lines.main.close()  # an open SQLite file must not cross a fork
+            yield
+
+    def _loop(self, name: str) -> None:
+        while not self._stop.is_set():
+            with self._busy[name]:
+                self._attempt(self._steps[name])
+            self._stop.wait(_TICK_SECONDS)
+        if name == "sweeper":  # revokes die with the worker's memory
+            self._attempt(self._mind_the_worker)
+
+    def _attempt(self, step: Callable[[], Any]) -> None:
+        try:
+            step()
+        except StoreUnavailableError as error:
+            if self._complaint != str(error):
+                self._complaint = str(error)
+                logger.warning("Cannot sweep leases: %s", error)
+            self._stop.wait(_SWEEP_SECONDS / 2)
+        except Exception:
+            logger.exception("Sweeping leases failed.")
+            self._stop.wait(_SWEEP_SECONDS / 2)
+
+    def _tend_leases(self) -> None:
+        self._mind_the_worker()
+        if time.monotonic() >= self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS - _TICK_SECONDS / 2
+            if self._unregistered:
+                registry.register(self._unregistered)
+                self._unregistered = []
+            self._chores = sweep_calls().chores
+            self._complaint = ""
+
+    def _mind_the_worker(self) -> None:
+        if dead := self._family.dead_children():
+            follow_up(upkeep.bury(self._family.id, dead))
+            self._family.buried(dead)
+
+        revoked = worker_state.revoked._data.keys()  # type: ignore[attr-defined]
+        discarded = list(self.discarded)
+        if discarded or revoked != self._revoked:
+            current = set(revoked)
+            cancel_revoked({str(i) for i in (current - self._revoked).union(discarded)})
+            self._revoked = current
+            for _ in discarded:
+                self.discarded.popleft()
+
+        if unknown := [self.unknown.popleft() for _ in range(len(self.unknown))]:
+            follow_up(upkeep.shelve(unknown, Reason.UNKNOWN_TASK))
+
+    def _do_chores(self) -> None:
+        known, self._chores = self._chores, None
+        if known is not None:
+            try:
+                chores.run_due(known)
+            finally:
+                connections.close_all()

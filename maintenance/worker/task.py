@@ -1,0 +1,97 @@
+"""The base class of guarded tasks."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from celery.contrib.django.task import DjangoTask
+from django.core.exceptions import ImproperlyConfigured
+
+from maintenance import celery_apps
+from maintenance.conf import Config, config
+from maintenance.exceptions import LeaseLost, LeaseLostError
+from maintenance.holding.guard import Guard
+from maintenance.holding.hold import active
+from maintenance.holding.inline import guarded
+from maintenance.options import OPTION_NAMES, LeaseNames, cleaned, stored_window
+from maintenance.rules.limits import checked_name
+from maintenance.rules.spec import Spec
+
+from .gate import Gate
+
+if TYPE_CHECKING:
+    _Base = DjangoTask[..., Any]
+else:
+    _Base = DjangoTask
+
+_START_PENDING = "_maintenance_before_start"
+
+
+class LeasedTask(_Base):
+    """Runs only while it holds its lease, and otherwise waits its turn in the database.
+
+    List it before a project's own base class: that one's `before_start` and `__call__` then run
+    under the lease, and not at all for a deferred call.
+    """
+
+    #: False for a task guarded by `MAINTENANCE["TASKS"]`, whose attributes are not our options.
+    _declares_options = True
+    #: The task's `track_started`, once the gate has taken that over.
+    _reports_start = False
+    _resolved: tuple[Config, Guard, LeaseNames] | None = None
+
+    def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
+        vars(self.request)[_START_PENDING] = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request
+        start_pending = vars(request).pop(_START_PENDING, False)
+        guard, lease_names = self._guard()
+
+        def body() -> Any:
+            if start_pending:
+                super(LeasedTask, self).before_start(request.id or "", args, kwargs)
+            return self._call_unguarded(args, kwargs)
+
+        # A task that calls itself sees its worker's request, but is under a hold by then.
+        if not (request.called_directly or request.is_eager or active.get()):
+            return Gate(self, guard, lease_names, args, kwargs).run(body)
+        try:
+            with guarded(guard, lease_names(args, kwargs)):
+                return body()
+        except LeaseLost as lost:
+            if request.is_eager and not active.get():
+                raise LeaseLostError(*lost.args) from None
+            raise
+
+    def _call_unguarded(self, args: Any, kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
+
+    def _guard(self) -> tuple[Guard, LeaseNames]:
+        settings = config()
+        if self._resolved is None or self._resolved[0] is not settings:
+            try:
+                self._resolved = (settings, *self._resolve(settings))
+            except (TypeError, ValueError) as error:
+                raise ImproperlyConfigured(f"Task {self.name}: {error}") from None
+        return self._resolved[1:]
+
+    def _resolve(self, settings: Config) -> tuple[Guard, LeaseNames]:
+        name = checked_name(self.name, "task name")
+        # Read from the class, where a function given as `lease` is not bound to the task.
+        declared = {
+            option: cleaned(option, getattr(type(self), option))
+            for option in OPTION_NAMES
+            if self._declares_options and hasattr(type(self), option)
+        }
+        options = replace(settings.defaults, **{**declared, **settings.tasks.get(name, {})})
+        lease_names = LeaseNames(name, options, self.run)
+        spec = Spec(
+            name=name,
+            max_wait=options.max_wait,
+            leases=lease_names.fixed or (options.lease if isinstance(options.lease, tuple) else ()),
+            fixed=lease_names.fixed is not None,
+            stale_after=options.stale_after,
+            start_window=stored_window(options.window, str(self.app.conf.timezone or "UTC")),
+            app=celery_apps.name_of(self.app),
+        )
+        return Guard(spec, options), lease_names
