@@ -39,12 +39,12 @@ class Channel(filesystem.Channel):
         self.messages = Path(self.data_folder_in)
         self.messages.mkdir(parents=True, exist_ok=True)
 
-    def _put(self, queue: str, payload: Any, **kwargs: Any) -> None:
+    def _put(self, queue: str, message: Any, **kwargs: Any) -> None:
         draft = self.messages / f"{time.monotonic_ns():020}_{uuid.uuid4()}"
-        draft.write_text(dumps(payload))
+        draft.write_text(dumps(message))
         draft.rename(f"{draft}.{queue}.msg")
 
-    def _get(self, queue: str) -> Any:
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
         for path in sorted(self.messages.iterdir()):
             if path.name.partition(".")[2] != f"{queue}.msg":
                 continue

@@ -1,0 +1,1 @@
+"""`make demo`: the example site with its own beat, worker and admin."""
