@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from math import inf
+from operator import attrgetter
 from string import Formatter
 from typing import Any
 
@@ -61,10 +62,8 @@ def cleaned(name: str, value: Any) -> Any:
 def stored_window(window: crontab | None, zone: str) -> str:
     if window is None:
         return ""
-    return window_text(
-        zone, window.minute, window.hour, window.day_of_week, window.day_of_month,
-        window.month_of_year,
-    )  # fmt: skip
+    cron_fields = attrgetter("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
+    return window_text(zone, *cron_fields(window))
 
 
 class LeaseNames:

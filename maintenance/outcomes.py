@@ -17,7 +17,7 @@ _last_logged: dict[tuple[str, str, str], float] = {}
 
 @dataclass(frozen=True, slots=True)
 class DeferralOutcome:
-    """The streak's fields are None where it could not be read or written. They are never guessed."""
+    """The streak's fields are None if it could not be read or written, and never guessed."""
 
     task_name: str
     reason: str

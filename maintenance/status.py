@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import Error
+from django.db import Error, close_old_connections
 
 from . import schedules
 from .conf import config
@@ -87,6 +87,9 @@ def read_status() -> Status:
         for task, timetables in schedules.timetables(seen.facts.keys(), seen.now).items():
             seen.facts[task].timetables = timetables
     except (StoreUnavailableError, Error) as error:
+        # So that the next look in a loop can connect again.
+        if not (lines.open_transaction() or lines.in_test_transaction()):
+            close_old_connections()
         cause = str(error).strip().partition("\n")[0]
         unknown = [Finding(State.UNKNOWN, detail=cause)]
         tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs)]

@@ -28,7 +28,7 @@ __all__ = ["busy", "captured_deferrals", "run_yielding"]
 
 @contextmanager
 def busy(*leases: str, by: str = "another task") -> Iterator[None]:
-    """Every slot of these leases is held by someone else, called `by`, for the length of the block."""
+    """For the length of the block, every slot of these leases is held by a task called `by`."""
     guard = Guard(Spec(by, 3600), replace(config().defaults, lease_ttl=86400))
     calls: list[Call] = []
 

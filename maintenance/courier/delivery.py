@@ -2,7 +2,9 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from celery import Celery
@@ -22,6 +24,10 @@ T = TypeVar("T")
 logger = logging.getLogger("maintenance")
 
 
+class _UndecodableError(Exception):
+    pass
+
+
 def follow_up(decided: Decided[T]) -> T:
     """Send its wakes, mark its dropped calls and announce its deferrals. Nothing here raises.
 
@@ -39,52 +45,63 @@ def follow_up(decided: Decided[T]) -> T:
 
 
 def _deliver(decided: Decided[Any]) -> list[Decided[None]]:
-    marked, unsent, undecodable = [], [], []
+    unsent: list[str] = []
+    undecodable = []
     # Wakes first: a lease is standing idle for each.
-    for call, parcel in sorted(decided.mail, key=lambda mail: mail[0].stage == Stage.DROPPED):
-        app = celery_apps.find(call.app, call.task)
-        contents = _contents(app, parcel)
+    for call, parcel in decided.mail:
+        if call.stage == Stage.DROPPED:
+            continue
         try:
-            if app is None:
+            # One timeout on a dead broker is enough.
+            if unsent or not _attempt(_wake, call, parcel, decided.board.now):
                 unsent.append(call.id)
-            elif call.stage == Stage.DROPPED:
-                _mark_dropped(app, call, contents)
-                marked.append(call.id)
-            elif parcel is None or contents is None:
-                undecodable.append(call.id)
-            elif unsent:  # one timeout on a dead broker is enough
-                unsent.append(call.id)
-            else:
-                if call.yielded:
-                    contents.options["expires"] = None
-                stamp = f"{call.id}@{decided.board.now}"
-                parcels.wake(app, call.task, contents, parcel.serializer, stamp)
-        except (EncodeError, SerializerNotInstalled):
+        except _UndecodableError:
             undecodable.append(call.id)
-        except Exception as error:
-            logger.warning(
-                "Could not reach Celery for %r (%s); will try again.",
-                call.task,
-                type(error).__name__,
-            )
-            if call.stage != Stage.DROPPED:
-                unsent.append(call.id)
-    if marked:
-        upkeep.discard(marked)
+    dropped = ((call, parcel) for call, parcel in decided.mail if call.stage == Stage.DROPPED)
+    marked = takewhile(lambda mail: _attempt(_mark_dropped, *mail), dropped)
+    upkeep.discard([call.id for call, _ in marked])
+
     later = [upkeep.resend_soon(unsent)] if unsent else []
     if undecodable:
         later.append(upkeep.shelve(undecodable, Reason.UNDECODABLE))
     return later
 
 
-def _contents(app: Celery | None, parcel: Parcel | None) -> parcels.Contents | None:
-    if app and parcel:
+def _attempt(send: Callable[..., None], call: Call, *details: object) -> bool:
+    app = celery_apps.find(call.app, call.task)
+    try:
+        if app is not None:
+            send(app, call, *details)
+    except _UndecodableError:
+        raise
+    except Exception as error:  # each transport and backend has its own errors
+        name = type(error).__name__
+        logger.warning("Could not reach Celery for %r (%s); will try again.", call.task, name)
+        return False
+    return app is not None
+
+
+def _wake(app: Celery, call: Call, parcel: Parcel | None, now: float) -> None:
+    contents = _contents(app, parcel)
+    if parcel is None or contents is None:
+        raise _UndecodableError
+    if call.expires_at is None:  # waived, as for work that has begun
+        contents.options["expires"] = None
+    try:
+        parcels.wake(app, call.task, contents, parcel.serializer, f"{call.id}@{now}")
+    except (EncodeError, SerializerNotInstalled):
+        raise _UndecodableError from None
+
+
+def _contents(app: Celery, parcel: Parcel | None) -> parcels.Contents | None:
+    if parcel:
         with suppress(ContentDisallowed, DecodeError, TypeError):
             return parcels.Contents(*parcels.unpack(parcel, app))
     return None
 
 
-def _mark_dropped(app: Celery, call: Call, contents: parcels.Contents | None) -> None:
+def _mark_dropped(app: Celery, call: Call, parcel: Parcel | None) -> None:
+    contents = _contents(app, parcel)
     options = contents.options if contents else {}
     request = Context(
         id=options.get("task_id", call.task_id),

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from django.db import connections
 from kombu.utils import json
@@ -122,7 +123,8 @@ class Hold:
         return holds.CursorChange(self._cursor if self._unsaved else None, exists)
 
 
-class _CursorOnCommit(NamedTuple):
+@dataclass(eq=False)
+class _CursorOnCommit:
     hold: Hold
     text: str | None
 

@@ -92,15 +92,16 @@ def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[
             f"{guard.spec.name!r} cannot take a lease inside atomic(): the lease would be freed "
             "before the work commits. Take the lease first, or use transaction.on_commit()."
         )
-    tenure = _acquire(guard, call, wait)
-    inner = Hold(tenure.call, tenure, outer)
-    try:
-        with entered(inner, tenure):
-            yield inner
-    except BaseException as error:
-        _release(guard, inner, tenure, error)
-        raise
-    _release(guard, inner, tenure, None)
+    with lines.main.kept_open():
+        tenure = _acquire(guard, call, wait)
+        inner = Hold(tenure.call, tenure, outer)
+        try:
+            with entered(inner, tenure):
+                yield inner
+        except BaseException as error:
+            _release(guard, inner, tenure, error)
+            raise
+        _release(guard, inner, tenure, None)
 
 
 def environment(held: Hold) -> dict[str, str]:
@@ -191,7 +192,7 @@ def _await_grant(call: Call, until: float) -> None:
 def _release(guard: Guard, held: Hold, tenure: Tenure, error: BaseException | None) -> None:
     ending = _ending(error)
     decided = release(held, tenure, ending, guard.spec)
-    if lost := loss_unseen(ending, decided and follow_up(decided)):
+    if lost := loss_unseen(ending, follow_up(decided) if decided else None):
         raise lost
     if isinstance(error, Defer):
         outcome = decided and DeferralOutcome.among(decided.board.deferrals, tenure.call)

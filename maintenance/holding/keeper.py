@@ -30,7 +30,7 @@ _THAW_SECONDS = 1.0
 
 
 class Tenure:
-    """One hold, as its own process sees it. The monotonic clock only ever gives a lease up early."""
+    """One hold, as its own process sees it. The local clock can only give it up early."""
 
     def __init__(self, call: Call, asked_at: float) -> None:
         self.call = call

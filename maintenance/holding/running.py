@@ -65,7 +65,7 @@ def ending_of(error: BaseException | None) -> Ending:
             return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
         case Retry():
             return Ending(Result.RETRIED)
-        case Reject(requeue=True):
+        case Reject() if vars(error)["requeue"]:
             return Ending(Result.REQUEUED)
         case Ignore():
             # Task.replace() ends this way: its own part is done, and the rest is another call's.
@@ -84,7 +84,7 @@ def release(
     spec: Spec,
     parcel: Callable[[], Parcel] | None = None,
 ) -> Decided[holds.Finished] | None:
-    """Record the run's end, through an outage for as long as the hold lasts. None if it outlasts it."""
+    """Record the run's end, trying for as long as the hold lasts. None if an outage outlasts it."""
     tenure.ending = True
     cursor = hold._cursor_change()
     ending = ending._replace(resumable=hold._cursor is not None)

@@ -1,7 +1,7 @@
 """`Deferral` is public. The other tables belong to `maintenance.store`."""
 
 from .history import Action, PastStreak, Run
-from .queue import Call, Claim, Cursor, Latch, Message, Pause
+from .queue import Call, Claim, Cursor, Latch, Lease, Message, Pause
 from .tasks import Chore, Deferral, Schedule, Standing, Task
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Cursor",
     "Deferral",
     "Latch",
+    "Lease",
     "Message",
     "PastStreak",
     "Pause",

@@ -14,9 +14,11 @@ from maintenance.rules.limits import NAME_LENGTH
 
 _Row = TypeVar("_Row", bound=models.Model)
 if TYPE_CHECKING:
-    _CharField, _TextField = models.CharField[Any, Any], models.TextField[Any, Any]
+    _CharField = models.CharField[Any, Any]
+    _TextField = models.TextField[Any, Any]
 else:
-    _CharField, _TextField = models.CharField, models.TextField
+    _CharField = models.CharField
+    _TextField = models.TextField
 
 
 def _exact(parameters: Any, connection: BaseDatabaseWrapper) -> Any:
@@ -52,4 +54,4 @@ class Table(models.Model):
 
     class Meta:
         abstract = True
-        default_permissions = ()
+        default_permissions: tuple[str, ...] = ()

@@ -34,7 +34,7 @@ class Run(Table):
 
 class PastStreak(Table):
     task = NameField()
-    lease_set = models.TextField()
+    lease_set = ExactTextField()
     opened_at = models.FloatField()
     ended_at = models.FloatField()
     how = models.CharField(max_length=16)
@@ -60,3 +60,6 @@ class Action(Table):
     detail = ExactTextField()
     actor = NameField()
     reason = ExactTextField()
+
+    class Meta(Table.Meta):
+        verbose_name = "operator action"

@@ -69,6 +69,14 @@ class Call(Table):
         )
 
 
+class Lease(Call):
+    """Gives leases an entry in the admin. It is never queried."""
+
+    class Meta:
+        proxy = True
+        default_permissions = ()
+
+
 class Claim(Table):
     """One call's hold on, grant of or place in the queue for one lease."""
 

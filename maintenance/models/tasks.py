@@ -6,7 +6,7 @@ from .base import NameField, Table
 
 
 class Task(Table):
-    """A guarded task or a `hold()` name, with the options that status needs where it has no code."""
+    """A guarded task or a `hold()` name, with the options that status needs to know."""
 
     name = NameField(primary_key=True)
     spec = models.TextField()
@@ -14,6 +14,7 @@ class Task(Table):
     last_success_at = models.FloatField(null=True)
 
     class Meta(Table.Meta):
+        verbose_name = "guarded task"
         default_permissions = ("view",)
         permissions = (
             ("run_task", "Can run a guarded task now"),
@@ -48,6 +49,9 @@ class Deferral(Table):
     longest_wait = models.FloatField()
     costs = models.TextField()
     charged_from = models.FloatField(null=True)
+
+    class Meta(Table.Meta):
+        verbose_name = "streak"
 
     def __str__(self) -> str:
         return self.task_name

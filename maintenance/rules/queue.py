@@ -36,22 +36,18 @@ def blocks(
 
     The answer for a call is right if `calls` has everything that claims one of its leases.
     """
-    verdicts: dict[str, Block | None] = {}
+    present = sorted((call for call in calls if not call.hold_expired(now)), key=place)
+    verdicts = {c.id: hindrance(c, pauses, now) for c in present if c.stage == Stage.READY}
     holders, promised, waiters = (defaultdict[str, list[Call]](list) for _ in range(3))
-    for call in sorted(calls, key=place):
-        if call.stage == Stage.RUNNING and not call.hold_expired(now):
-            listing = holders
-        elif call.stage == Stage.GRANTED:
-            listing = promised
-        elif call.stage == Stage.READY:
-            verdicts[call.id] = hindrance(call, pauses, now)
-            if verdicts[call.id]:
-                continue
-            listing = waiters
-        else:
-            continue
-        for lease in call.leases:
-            listing[lease].append(call)
+    listings: dict[str, dict[str, list[Call]]] = {
+        Stage.RUNNING: holders,
+        Stage.GRANTED: promised,
+        Stage.READY: waiters,
+    }
+    for call in present:
+        if call.stage in listings and not verdicts.get(call.id):
+            for lease in call.leases:
+                listings[call.stage][lease].append(call)
 
     for lease, queue in waiters.items():
         not_running = slots(lease) - len(holders[lease])

@@ -6,8 +6,8 @@ the body's transaction does, and Celery does not close them around each task.
 
 import os
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from django.db import Error, connections
@@ -28,6 +28,7 @@ class Line:
     def __init__(self) -> None:
         #: Only workers keep it open: anywhere else nothing would come back to close it.
         self.keep_open = False
+        self._keepers = 0
         self._lock = threading.RLock()
         self._connection: BaseDatabaseWrapper | None = None
         self._inherited: list[BaseDatabaseWrapper | None] = []
@@ -52,6 +53,19 @@ class Line:
             cause = str(error).strip().partition("\n")[0]
             raise StoreUnavailableError(f"{type(error).__name__}: {cause}") from None
 
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Spare a block that uses the line again and again from reconnecting each time."""
+        with self._lock:
+            self._keepers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._keepers -= 1
+                if not (self._keepers or self.keep_open):
+                    self.close()
+
     def close(self) -> None:
         with self._lock:
             connection, self._connection = self._connection, None
@@ -68,7 +82,7 @@ class Line:
             healthy = True
             return result
         finally:
-            if not (healthy and self.keep_open):
+            if not (healthy and (self.keep_open or self._keepers)):
                 self.close()
 
     def _abandon(self) -> None:
@@ -77,8 +91,9 @@ class Line:
         self._connection, self._lock = None, threading.RLock()
 
 
-#: For decisions, and for renewals, which must not queue behind them.
-main, heartbeat = Line(), Line()
+#: For decisions; for renewals, which must not queue behind them; and for status, which must not
+#: hold them up.
+main, heartbeat, status = Line(), Line(), Line()
 
 
 def django_connection() -> BaseDatabaseWrapper:

@@ -113,7 +113,5 @@ def _end_pauses(desk: Desk, scope: Scope, name: str) -> None:
         *(now, str(scope), name, now),
     )
     # Who is eligible has changed, so every queue is due another look.
-    desk.session.write(
-        f"UPDATE maintenance_call SET due_at = %s WHERE stage IN ('{Stage.READY}', '{Stage.GRANTED}')",
-        now,
-    )
+    queued = f"stage IN ('{Stage.READY}', '{Stage.GRANTED}')"
+    desk.session.write(f"UPDATE maintenance_call SET due_at = %s WHERE {queued}", now)

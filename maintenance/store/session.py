@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .dialects import dialect_of
 
-Row = tuple[Any, ...]
+Row = Any  # a tuple, in the shape that its query gives it
 
 
 class Statement(NamedTuple):

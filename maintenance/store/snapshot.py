@@ -35,7 +35,7 @@ class Snapshot:
 def read(known: Iterable[Spec], default_max_wait: float) -> Snapshot:
     """`known` are the tasks in this process's code, whose options win over the stored ones."""
     specs = {spec.name: spec for spec in known}
-    return lines.main.run(lambda session: _read(session, specs, default_max_wait), borrow=True)
+    return lines.status.run(lambda session: _read(session, specs, default_max_wait))
 
 
 def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> Snapshot:

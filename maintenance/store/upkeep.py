@@ -106,7 +106,7 @@ def cancel(call_ids: Collection[str], how: StreakEnd) -> Decided[None]:
 
 
 def shelve(call_ids: Collection[str], reason: Reason) -> Decided[None]:
-    """Calls that cannot be delivered sleep, blocking nobody: a deploy may yet bring what is missing."""
+    """Undeliverable calls sleep, blocking nobody: a deploy may yet bring what they lack."""
 
     def work(desk: Desk) -> None:
         for call in desk.board.adopt(desk.reader.calls(call_ids)):
@@ -134,4 +134,5 @@ def discard(call_ids: Collection[str]) -> None:
         session.delete("maintenance_call", "id", call_ids)
         session.flush()
 
-    lines.main.run(work)
+    if call_ids:
+        lines.main.run(work)

@@ -24,7 +24,9 @@ def guarded_tasks() -> dict[str, LeasedTask]:
     _import_task_modules()
     # Celery's fallback app gets a copy of every shared task, but none of the project's settings.
     apps = sorted(celery_apps.loaded(), key=lambda app: app.main != "default")
-    return {task.name: task for app in apps if app.autofinalize for task in guarded_in(app)}
+    return {
+        task.name: task for app in apps if vars(app)["autofinalize"] for task in guarded_in(app)
+    }
 
 
 @cache

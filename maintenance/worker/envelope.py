@@ -7,7 +7,7 @@ from typing import Any
 from celery import Task
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
-from kombu import serialization
+from kombu.serialization import registry as serializers  # type: ignore[attr-defined]
 
 from maintenance.courier import parcels, results
 from maintenance.courier.parcels import BOUNCES_HEADER, EXPIRES_HEADER, WAKE_HEADER, Contents
@@ -16,7 +16,7 @@ from maintenance.rules.records import digest
 from maintenance.store.deciding import Parcel
 
 TICK_HEADER = "celery_beat_task"
-_SCHEDULE_HEADER = "periodic_task_name"
+SCHEDULE_HEADER = "periodic_task_name"
 #: Where the consumer leaves what a pool process is not otherwise told about a message.
 _RECEIPT = "maintenance_receipt"
 
@@ -51,7 +51,7 @@ class Envelope:
         self.request: Any = task.request
         request, values = self.request, vars(task.request)
         content_type, names = (request.properties or {}).get(_RECEIPT) or (None, None)
-        self.serializer = serialization.registry.type_to_name.get(content_type, task.serializer)
+        self.serializer = serializers.type_to_name.get(content_type, task.serializer)
         self.call_id = call_id(
             task.name, request.id, request.retries or 0, request.replaced_task_nesting or 0
         )
@@ -77,7 +77,7 @@ class Envelope:
 
     @property
     def from_beat(self) -> bool:
-        return TICK_HEADER in self.headers or _SCHEDULE_HEADER in self.headers
+        return TICK_HEADER in self.headers or SCHEDULE_HEADER in self.headers
 
     @property
     def is_tick(self) -> bool:
@@ -85,7 +85,7 @@ class Envelope:
 
     @property
     def schedule(self) -> str:
-        return storable(self.headers.get(_SCHEDULE_HEADER, "")) if self.is_tick else ""
+        return storable(self.headers.get(SCHEDULE_HEADER, "")) if self.is_tick else ""
 
     @property
     def queue(self) -> str:
@@ -95,7 +95,7 @@ class Envelope:
     @property
     def expires_at(self) -> float | None:
         moment = maybe_iso8601(self.request.expires)
-        return moment and (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
 
     @property
     def in_canvas(self) -> bool:

@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import states
@@ -44,7 +45,7 @@ class Gate:
         self, task: "LeasedTask", guard: Guard, lease_names: LeaseNames, args: Any, kwargs: Any
     ) -> None:
         self._task, self._guard = task, guard
-        self._lease_names = lambda: lease_names(args, kwargs)
+        self._lease_names = partial(lease_names, args, kwargs)
         self._envelope = Envelope(task, args, kwargs)
         self._quiet_seconds = _QUIET_SECONDS if self._envelope.keeps_result else 0
 
@@ -118,7 +119,7 @@ class Gate:
                 self._bounce(error)
 
     def _bounce(self, cause: Exception | None) -> None:
-        """Hand the call back to the broker. If that is away too, return: nobody else has the call."""
+        """Hand the call back to the broker. Returns if that is away too: only we have the call."""
         envelope = self._envelope
         outcome = DeferralOutcome(self._guard.spec.name, Reason.STORE_UNAVAILABLE)
         self._mark_deferred(outcome)
@@ -156,7 +157,7 @@ class Gate:
         parked = ending.result in (Result.YIELDED, Result.DEFERRED)
         if decided and parked and decided.value.result == ending.result:
             self._leave_parked(decided, tenure.call)
-        finished = decided and follow_up(decided)
+        finished = follow_up(decided) if decided else None
         lost = error if isinstance(error, LeaseLost) else loss_unseen(ending, finished)
         if lost and finished and finished.lives_on:
             raise Ignore  # it was delivered again, and that run will give the result

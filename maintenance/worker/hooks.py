@@ -1,10 +1,12 @@
 """Joins the app to Celery's workers and beat, so that a project has nothing to wire up."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from celery import bootsteps, signals
+from celery.utils.dispatch import Signal
 
 from maintenance import celery_apps
 from maintenance.conf import config
@@ -13,7 +15,7 @@ from maintenance.store import lines
 
 from . import family
 from .discovery import guarded_in
-from .envelope import TICK_HEADER, leave_receipt
+from .envelope import SCHEDULE_HEADER, TICK_HEADER, leave_receipt
 from .sweeper import Sweeper
 from .task import LeasedTask
 
@@ -34,7 +36,7 @@ class Leases(bootsteps.StartStopStep):
         self._sweeper = Sweeper(self._family, specs)
         self._forking = ExitStack()
         lines.main.keep_open = True
-        self._receivers = {
+        self._receivers: dict[Signal, Callable[..., None]] = {
             signals.task_revoked: self._on_revoked,
             signals.task_unknown: self._on_unknown,
             signals.worker_shutting_down: self._on_shutting_down,
@@ -111,5 +113,5 @@ def _mark_ticks(**_: Any) -> None:
 
 def _mark_tick(sender: str, headers: dict[str, Any], **_: Any) -> None:
     guarded = any(isinstance(app.tasks.get(sender), LeasedTask) for app in celery_apps.loaded())
-    if guarded and WAKE_HEADER not in headers and "periodic_task_name" not in headers:
+    if guarded and WAKE_HEADER not in headers and SCHEDULE_HEADER not in headers:
         headers[TICK_HEADER] = True

@@ -30,7 +30,7 @@ _FORK_WAIT_SECONDS = 2.0
 
 class Sweeper:
     def __init__(self, family: Family, specs: list[Spec]) -> None:
-        #: Celery ids that the consumer discarded as revoked, and call ids of tasks it does not know.
+        #: From the consumer: Celery ids discarded as revoked, and call ids of unknown tasks.
         self.discarded: deque[str] = deque()
         self.unknown: deque[str] = deque()
         self._family = family
