@@ -1,0 +1,213 @@
+"""Parking, waking, grants, duplicates and expiry."""
+
+import pytest
+from celery import Task
+from celery.exceptions import Reject, TaskRevokedError
+
+from maintenance import LeasedTask
+from maintenance.courier import parcels
+from maintenance.holding import keeper
+from maintenance.models import Call, Claim, Message, Run
+from maintenance.store import holds
+
+from .stage import state, streak
+
+
+def die(held):
+    """The holder's process goes silent."""
+    keeper.let_go(held.hold._tenure)
+
+
+def test_a_parked_call_holds_no_message_and_is_sent_at_the_release(stage):
+    holder = stage.start(stage.task("sync"))
+    result = stage.call(stage.task("backup"))
+    stage.pass_time(3000)
+    assert not stage.messages()
+
+    holder.end()
+    assert [message.headers["id"] for message in stage.messages()] == [result.id]
+    stage.work()
+    assert result.get() == "backup done"
+    assert [model.objects.count() for model in (Call, Claim, Message)] == [0, 0, 0]
+
+
+def test_the_body_sees_the_request_as_it_was_first_sent(stage):
+    def body(*args, **kwargs):
+        request = stage.app.tasks["report"].request
+        return [list(args), list(kwargs.items()), request.headers, request.expires, request.retries]
+
+    report = stage.task("report", body)
+    options = {"headers": {"tenant": "a"}, "expires": "2099-01-01T00:00:00+00:00", "retries": 2}
+    plain = stage.call(report, 1, [2], kwargs={"z": 1, "a": 2}, **options)
+    holder = stage.start(stage.task("sync"))
+    deferred = stage.call(report, 1, [2], kwargs={"z": 1, "a": 2}, **options)
+    holder.end()
+    stage.work()
+    assert deferred.get() == plain.get()
+
+
+def test_a_deferred_call_runs_nothing_of_a_projects_base_class(stage):
+    seen = []
+
+    class ProjectTask(Task):
+        def before_start(self, *_):
+            seen.append("before_start")
+
+        def __call__(self, *args, **kwargs):
+            seen.append("__call__")
+            return super().__call__(*args, **kwargs)
+
+    class Guarded(LeasedTask, ProjectTask):
+        pass
+
+    holder = stage.start(stage.task("sync"))
+    stage.call(stage.task("backup", base=Guarded))
+    assert seen == []
+    holder.end()
+    stage.work()
+    assert seen == ["before_start", "__call__"]
+
+
+def test_a_lost_wake_is_sent_again(stage):
+    holder = stage.start(stage.task("sync"))
+    result = stage.call(stage.task("backup"))
+    holder.end()
+    assert len(stage.lose()) == 1
+    stage.pass_time(6)
+    stage.work()
+    assert result.get() == "backup done"
+
+
+def test_a_wake_that_the_broker_refuses_is_sent_again(stage, monkeypatch):
+    def refuse(*_):
+        raise ConnectionError
+
+    holder = stage.start(stage.task("sync"))
+    result = stage.call(stage.task("backup"))
+    with monkeypatch.context() as patch:
+        patch.setattr(parcels, "wake", refuse)
+        holder.end()
+    assert holder.result.state == "SUCCESS"
+    stage.pass_time(1.1)
+    stage.work()
+    assert result.get() == "backup done"
+
+
+def test_repeated_messages_run_nothing_and_change_no_state(stage):
+    backup = stage.task("backup", lambda: 1 / 0)
+    holder = stage.start(stage.task("sync"))
+    result = backup.delay()
+    original = stage.messages()
+    stage.execute(original * 2)
+    assert streak("backup").count == 1
+    holder.end()
+    wake = stage.messages()
+    stage.execute(wake * 2 + original)
+    assert (stage.runs, result.state) == (["sync", "backup"], "FAILURE")
+
+
+def test_a_message_that_the_body_puts_back_runs_again(stage):
+    def body():
+        if len(stage.runs) == 1:
+            raise Reject(requeue=True)
+
+    result = stage.task("backup", body, acks_late=True).delay()
+    stage.execute(stage.messages() * 3)
+    assert (stage.runs, result.state) == (["backup"] * 2, "SUCCESS")
+
+
+@pytest.mark.parametrize(("hold_is_lost", "runs"), [(False, 1), (True, 2)])
+def test_a_redelivery_during_the_run_runs_only_if_the_hold_turns_out_lost(
+    stage, hold_is_lost, runs
+):
+    held = stage.expect(stage.task("backup", acks_late=True, lease_ttl=60))
+    message = stage.messages()
+    stage.run_held(held, message)
+    stage.execute(message)
+    if hold_is_lost:
+        die(held)
+        stage.pass_time(61)
+    held.end()
+    stage.work()
+    assert (len(stage.runs), held.result.state, state("backup")) == (runs, "SUCCESS", "ok")
+
+
+def test_a_lost_run_is_not_repeated_unless_celery_asks(stage):
+    held = stage.start(stage.task("backup", lease_ttl=60))
+    die(held)
+    stage.pass_time(61)
+    assert (stage.messages(), state("backup")) == ([], "failing")
+
+
+def test_an_unclaimed_grant_lapses_and_the_next_lasts_twice_the_delay(stage):
+    slow, sync = stage.task("slow", max_wait=1), stage.task("sync")
+    holder = stage.start(sync)
+    result = stage.call(slow, queue="slow-" + stage.queue)
+    second = stage.expect(sync)
+    stage.work()
+    holder.end()
+    (first_wake,) = stage.lose("slow-" + stage.queue)
+
+    stage.pass_time(6)
+    assert streak("slow").reason == "no-worker"
+    stage.run_held(second, stage.messages())
+    stage.pass_time(24)
+    stage.execute([first_wake])
+    third = stage.call(sync)
+    second.end()
+
+    stage.pass_time(55)
+    assert (stage.messages(), third.state) == ([], "DEFERRED")
+    stage.work("slow-" + stage.queue)
+    assert result.get() == "slow done"
+
+
+def test_a_call_that_expires_while_parked_is_revoked_and_still_counts_as_waiting(stage):
+    holder = stage.start(stage.task("sync"))
+    backup = stage.task("backup", max_wait=100)
+    chained = (backup.si().set(expires=50) | backup.si()).delay()
+    stage.work()
+    stage.pass_time(101)
+    holder.end()
+    stage.work()
+    assert (chained.parent.state, chained.state, stage.runs) == ("REVOKED", "REVOKED", ["sync"])
+    with pytest.raises(TaskRevokedError, match="expired"):
+        chained.parent.get()
+    assert state("backup") == "starved"
+
+
+def test_a_wake_cannot_overtake_the_deferred_state(stage, monkeypatch):
+    holder = stage.start(stage.task("sync"))
+    allow_wake, sent_early = holds.allow_wake, []
+
+    def release_first(call):
+        holder.end()
+        sent_early.extend(stage.messages())
+        return allow_wake(call)
+
+    monkeypatch.setattr(holds, "allow_wake", release_first)
+    result = stage.call(stage.task("backup"))
+    assert (sent_early, len(stage.messages())) == ([], 1)
+    stage.work()
+    assert result.state == "SUCCESS"
+
+
+def test_a_call_is_woken_through_the_app_that_parked_it(new_stage):
+    one, other = new_stage(), new_stage()
+    holder = one.start(one.task("sync"))
+    result = other.call(other.task("backup"))
+    holder.end()
+    assert not one.messages()
+    other.work()
+    assert result.get() == "backup done"
+
+
+def test_a_call_that_replaces_itself_is_no_duplicate_of_itself(stage):
+    def body(left):
+        task = stage.app.tasks["countdown"]
+        return task.replace(task.s(left - 1)) if left else "zero"
+
+    result = stage.call(stage.task("countdown", body), 2)
+    stage.work()
+    assert result.get() == "zero"
+    assert list(Run.objects.values_list("result", flat=True)) == ["succeeded"] * 3

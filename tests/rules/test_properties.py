@@ -1,0 +1,224 @@
+"""Whatever happens, in whatever order: exclusion holds, no call is lost, and nobody starves."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from maintenance.rules import endings
+from maintenance.rules.queue import hindrance, successor
+from maintenance.rules.records import WAITING, Block, Kind, Result, Scope, Stage, StreakEnd
+
+from .world import World
+
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+LEASES = ("a", "b", "c")
+TASKS = {"sync": 10, "summary": 60, "backup": 600}
+
+lease_sets = st.sets(st.sampled_from(LEASES), min_size=1)
+slot_counts = st.fixed_dictionaries(dict.fromkeys(LEASES, st.integers(1, 3)))
+picks = st.integers(0, 99)
+
+
+def pick(calls, number):
+    return calls[number % len(calls)]
+
+
+class Anything(RuleBasedStateMachine):
+    @initialize(slots=slot_counts)
+    def begin(self, slots):
+        self.world, self.sent = World(slots), []
+
+    @rule(
+        task=st.sampled_from(sorted(TASKS)),
+        leases=lease_sets,
+        tick=st.booleans(),
+        expires_in=st.sampled_from([None, None, 3, 40]),
+        queue=st.sampled_from(["default", "default", "slow"]),
+        copies=st.sampled_from([1, 1, 2, 7]),
+    )
+    def send(self, task, leases, copies, **options):
+        for _ in range(copies):
+            self.sent.append(
+                self.world.send(task, leases, max_wait=TASKS[task], ttl=100, **options)
+            )
+
+    @precondition(lambda self: self.world.wakes)
+    @rule(number=picks, fate=st.sampled_from(["arrives", "arrives", "twice", "lost"]))
+    def wake(self, number, fate):
+        wakes = self.world.wakes
+        position = number % len(wakes)
+        if fate == "twice":
+            wakes.append(wakes[position])
+        if fate == "lost":
+            wakes.pop(position)
+        else:
+            self.world.deliver(position)
+
+    @precondition(lambda self: self.world.in_stage(Stage.RUNNING))
+    @rule(
+        number=picks,
+        result=st.sampled_from([Result.SUCCEEDED, Result.FAILED, Result.YIELDED, Result.DEFERRED]),
+    )
+    def finish(self, number, result):
+        call = pick(self.world.in_stage(Stage.RUNNING), number)
+        self.world.finish(call, result, block=Block("replica-lag"), retry_after=20)
+
+    @precondition(lambda self: self.world.in_stage(*WAITING))
+    @rule(number=picks)
+    def revoke(self, number):
+        call_id = pick(self.world.in_stage(*WAITING), number).id
+        self.world.decide(lambda b: endings.cancel(b, [b.call(call_id)], StreakEnd.REVOKED))
+
+    @rule(
+        target_=st.sampled_from(
+            [(Scope.ALL, ""), (Scope.TASK, "sync"), (Scope.LEASE, "a"), (Scope.LEASE, "b")]
+        ),
+        seconds=st.sampled_from([4, 50]),
+    )
+    def pause(self, target_, seconds):
+        self.world.pause(*target_, seconds)
+
+    @rule(seconds=st.sampled_from([0.5, 2, 6, 30, 120]))
+    def wait(self, seconds):
+        self.world.advance(seconds)
+
+    @invariant()
+    def no_lease_has_more_holders_than_slots(self):
+        taken = self.world.in_stage(Stage.RUNNING, Stage.GRANTED)
+        for lease, holders in Counter(name for call in taken for name in call.leases).items():
+            assert holders <= self.world.slots(lease)
+
+    @invariant()
+    def fences_grow(self):
+        fences = [call.turn for call in self.world.starts]
+        assert fences == sorted(set(fences))
+
+    @invariant()
+    def streaks_count_exactly_the_calls_that_wait(self):
+        waiting = Counter(call.task for call in self.world.memory.stored.values() if call.in_streak)
+        streaks = self.world.memory.streak_rows
+        assert waiting == {task: s.waiting for task, s in streaks.items() if s.waiting}
+
+    @invariant()
+    def a_free_lease_is_never_left_idle_by_a_call_that_needs_nothing_else(self):
+        world = self.world
+        world.advance(0)
+        busy = [
+            call
+            for call in world.in_stage(Stage.RUNNING, Stage.GRANTED)
+            if not call.hold_expired(world.now)
+        ]
+        dead_routes = {(call.task, call.queue) for call in world.in_stage(Stage.LAPSED)}
+        eligible = [
+            call
+            for call in world.in_stage(Stage.READY, Stage.BACKLOG)
+            if not hindrance(call, world.memory.pauses(), world.now)
+            and (call.stage == Stage.READY or (call.task, call.queue) not in dead_routes)
+        ]
+        assert busy or not eligible
+        reserving = [call for call in eligible if len(call.leases) > 1]
+        for (lease,) in {call.leases for call in eligible if len(call.leases) == 1}:
+            assert sum(lease in call.leases for call in busy + reserving) >= world.slots(lease)
+
+    def teardown(self):
+        """Once the faults stop, every call has run to its end or been dropped for a reason."""
+        if not hasattr(self, "world"):
+            return
+        world = self.world
+        for _ in range(2000):
+            world.deliver_all()
+            if running := world.in_stage(Stage.RUNNING):
+                world.finish(running[0])
+            elif world.in_stage(*(set(Stage) - {Stage.EXPIRED})):
+                world.advance(30)
+            else:
+                break
+        assert {call.stage for call in world.memory.stored.values()} <= {Stage.EXPIRED}
+        final = (Result.SUCCEEDED, Result.FAILED, Result.LOST)
+        ends = Counter(run.call.id for run in world.memory.runs if run.result in final)
+        ends.update(world.dropped.keys())
+        assert ends == Counter(call.id for call in self.sent)
+        for call in self.sent:
+            if call.kind == Kind.CALL and call.id in world.dropped:
+                assert world.dropped[call.id] in ("expired", "revoked")
+
+
+TestAnything = Anything.TestCase
+TestAnything.settings = settings(SEEDED, max_examples=150, stateful_step_count=60)
+
+
+rivals = st.lists(
+    st.fixed_dictionaries(
+        {
+            "leases": lease_sets,
+            "max_wait": st.integers(1, 120),
+            "hold": st.integers(1, 20),
+            "backlog": st.integers(1, 8),
+            "yields": st.booleans(),
+        }
+    ),
+    min_size=1,
+    max_size=4,
+)
+
+
+@settings(SEEDED, max_examples=200)
+@given(
+    rivals=rivals,
+    slots=slot_counts,
+    leases=lease_sets,
+    max_wait=st.integers(1, 120),
+    arrives_after=st.integers(0, 60),
+)
+def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
+    rivals, slots, leases, max_wait, arrives_after
+):
+    world = World(slots)
+    by_name = {f"rival{n}": rival for n, rival in enumerate(rivals)}
+
+    def send(name):
+        world.send(name, by_name[name]["leases"], max_wait=by_name[name]["max_wait"])
+
+    def one_second():
+        world.advance(1)
+        for call in world.in_stage(Stage.RUNNING):
+            rival = by_name.get(call.task)
+            if rival and world.now - call.started_at >= rival["hold"]:
+                if rival["yields"]:
+                    world.finish(call, Result.YIELDED)
+                else:
+                    world.finish(call)
+                    send(call.task)
+                world.deliver_all()
+
+    for name, rival in by_name.items():
+        for _ in range(rival["backlog"]):
+            send(name)
+    for _ in range(arrives_after):
+        one_second()
+
+    holds = [rival["hold"] for rival in rivals]
+    head_start = max(0, max_wait - min(rival["max_wait"] for rival in rivals))
+    bound = head_start + sum(holds) + max(holds)
+    world.send("backup", leases, max_wait=max_wait)
+    for _ in range(bound):
+        one_second()
+    assert "backup" in [call.task for call in world.starts]
+
+
+@settings(SEEDED, max_examples=100)
+@given(rivals=rivals, slots=slot_counts, max_wait=st.integers(1, 120))
+def test_a_run_steps_aside_exactly_when_it_would_not_get_straight_back_in(rivals, slots, max_wait):
+    world = World(slots)
+    world.send("long", ["a"], max_wait=max_wait)
+    for number, rival in enumerate(rivals):
+        world.send(f"rival{number}", rival["leases"], max_wait=rival["max_wait"])
+    world.advance(1)
+    (holder,) = [call for call in world.in_stage(Stage.RUNNING) if call.task == "long"]
+
+    advised = successor(holder, world.memory.claims(["a"]), world.slots, [], world.now)
+    world.finish(holder, Result.YIELDED)
+
+    assert (advised is None) == (world.memory.stored[holder.id].stage == Stage.GRANTED)
