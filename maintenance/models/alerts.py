@@ -1,0 +1,29 @@
+"""What operators have been told, and what is still on its way to them."""
+
+from django.db import models
+
+from .base import ExactTextField, NameField, Table
+
+
+class Alarm(Table):
+    """The stored form of `rules.alerting.Alarm`."""
+
+    task = NameField(primary_key=True)
+    version = models.BigIntegerField()
+    told = models.CharField(max_length=3)
+    raised_at = models.FloatField()
+    good_since = models.FloatField(null=True)
+    calm_seconds = models.FloatField()
+
+
+class Notice(Table):
+    """One alert that one `NOTIFY` target has yet to receive."""
+
+    target = models.CharField(max_length=64)  # a keyed hash: a URL is a secret
+    title = ExactTextField()
+    body = ExactTextField()
+    severity = models.SmallIntegerField()
+    created_at = models.FloatField()
+    due_at = models.FloatField()
+    attempts = models.IntegerField()
+    claim = models.CharField(max_length=32)
