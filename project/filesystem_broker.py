@@ -39,9 +39,9 @@ class Channel(filesystem.Channel):
         self.messages = Path(self.data_folder_in)
         self.messages.mkdir(parents=True, exist_ok=True)
 
-    def _put(self, queue: str, message: Any, **kwargs: Any) -> None:
+    def _put(self, queue: str, payload: Any, **kwargs: Any) -> None:  # type: ignore[override]
         draft = self.messages / f"{time.monotonic_ns():020}_{uuid.uuid4()}"
-        draft.write_text(dumps(message))
+        draft.write_text(dumps(payload))
         draft.rename(f"{draft}.{queue}.msg")
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
