@@ -1,5 +1,6 @@
-from django.apps import AppConfig, apps
+from django.apps import AppConfig
 from django.conf import settings
+from django.core.checks import register
 
 
 class MaintenanceConfig(AppConfig):
@@ -8,12 +9,13 @@ class MaintenanceConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import schedules
+        from . import checks, periodic_tasks, schedules
         from .conf import parse
         from .worker import discovery, hooks
 
+        register(checks.check_project, "maintenance")
         hooks.connect()
-        if apps.is_installed("django_celery_beat"):
+        if periodic_tasks.installed():
             schedules.connect()
         # A wrong setting is for the system check to report.
         parsed, problems = parse(getattr(settings, "MAINTENANCE", {}))

@@ -4,20 +4,23 @@ import logging
 from collections.abc import Callable, Mapping
 
 from . import schedules
+from .alerts import outbox, review
 from .exceptions import StoreUnavailableError
-from .store import pruning, upkeep
+from .store import lines, pruning, upkeep
 
 logger = logging.getLogger("maintenance")
 
 #: By name: the seconds between two runs, and the work.
 CHORES: dict[str, tuple[float, Callable[[], object]]] = {
     "schedules": (10, schedules.reconcile),
-    "prune": (60, pruning.prune),
+    "alerts": (5, review.review),
+    "prune": (15, pruning.prune),
 }
 
 
 def run_due(due: Mapping[str, bool]) -> None:
     """`due` says which are. A chore that it does not list has never run."""
+    outbox.collect()
     for name, (every, work) in CHORES.items():
         if due.get(name, True) and upkeep.win_chore(name, every):
             try:
@@ -29,5 +32,14 @@ def run_due(due: Mapping[str, bool]) -> None:
 
 
 def run_all() -> None:
-    for _, work in CHORES.values():
-        work()
+    """Every chore, now. A failure is raised only after the others have run."""
+    failures = []
+    with lines.main.kept_open():
+        for _, work in CHORES.values():
+            try:
+                work()
+            except Exception as error:
+                failures.append(error)
+    outbox.finish()
+    if failures:
+        raise failures[0]

@@ -1,221 +1,174 @@
-"""Reads django-celery-beat's schedules, where it is installed, and follows their changes.
+"""Follows django-celery-beat's schedules, where it is installed: what is owed, and what is dropped.
 
-Its own `last_run_at` and `date_changed` move whenever beat sends a tick, with or without a worker.
-So lateness is counted from the last tick that arrived, or from when the timing was first seen.
+Beat's `last_run_at` and `date_changed` move whenever it sends a tick, with or without a worker. So
+lateness is counted from the last tick that arrived, or from when the timing was first seen.
 """
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import UTC, datetime
-from functools import lru_cache
-from math import inf
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from celery import current_app
-from celery.schedules import crontab, crontab_parser
-from django.apps import apps
-from django.conf import settings
 from django.db import transaction
 from django.db.models.signals import post_delete, post_save
 
+from . import periodic_tasks
 from .courier.delivery import follow_up
 from .exceptions import StoreUnavailableError
-from .models import Schedule, Task
-from .options import stored_window
+from .periodic_tasks import Entry
 from .rules.records import StreakEnd, digest
 from .rules.states import Timetable
-from .rules.timetables import Timing, next_due
-from .rules.window import window_from
+from .rules.timetables import next_due
 from .store import lines, watchlist
-from .store.session import Session
-from .values import utc
+from .store.watchlist import DISABLED, Watch
 from .worker.discovery import guarded_tasks
 from .worker.sweeping import cancel_calls
-
-_KINDS = ("interval", "crontab", "solar", "clocked")
-
-
-class _Entry(NamedTuple):
-    id: int
-    name: str
-    task: str
-    enabled: bool
-    one_off: bool
-    start_time: datetime | None
-    expires: datetime | None
-    last_run_at: datetime | None
-    date_changed: datetime | None
-    interval_id: int | None
-    crontab_id: int | None
-    solar_id: int | None
-    clocked_id: int | None
-
-
-class _Rule(NamedTuple):
-    """An interval, crontab, solar or clocked row."""
-
-    description: str
-    timing: dict[str, Any]
-    error: str = ""
 
 
 def timetables(tasks: Collection[str], now: float) -> dict[str, list[Timetable]]:
     """The schedules of these tasks, in a fixed number of queries."""
+    if not periodic_tasks.installed():
+        return {}
+    entries = periodic_tasks.read(tasks)
+    watches = _Watches(watchlist.read()[1] if entries else {}, now)
     found: dict[str, list[Timetable]] = {}
-    if not apps.is_installed("django_celery_beat"):
-        return found
-    entries = _entries(task__in=tasks)
-    rules = _rules(entries)
-    watched = _watched(task__in=tasks)
-    changes = []
     for entry in entries:
-        rule, known = rules[entry.id], watched.get(entry.name)
-        due_at, error = None, rule.error
-        if entry.enabled and not error:
-            watch = _watch(entry, rule, known, now)
-            if watch != known:
-                changes.append(watch)
-            timing = Timing(
-                **rule.timing,
-                starts_at=_moment(entry.start_time),
-                expires_at=_moment(entry.expires),
-                one_off=entry.one_off,
-            )
-            due_at = next_due(timing, watch.watched_since or now, watch.arrived_at)
-        error = error if entry.enabled else ""
-        timetable = Timetable(entry.id, entry.name, rule.description, entry.enabled, due_at, error)
+        due_at, error = None, ""
+        if entry.enabled:
+            watch = watches.follow(entry)
+            if entry.timing:
+                due_at = next_due(entry.timing, watch.watched_since or now, watch.arrived_at, now)
+            else:
+                error = entry.description
+        timetable = Timetable(entry.id, entry.name, entry.description, entry.enabled, due_at, error)
         found.setdefault(entry.task, []).append(timetable)
     # Without a worker there is no sweeper to note a new schedule, and it would never look late.
-    if changes and not lines.open_transaction():
-        with suppress(StoreUnavailableError):
-            watchlist.watch(changes)
+    if watches.changed:
+        busy = lines.open_transaction()
+        _when_committed(lambda: watchlist.save(watches.changed), busy.alias if busy else None)
     return found
 
 
 def reconcile(task: str | None = None) -> None:
     """Note new and changed schedules, and drop the parked ticks of those switched off."""
-    if not apps.is_installed("django_celery_beat"):
+    if not periodic_tasks.installed():
         return
-    tasks = [task] if task else list(Task.objects.values_list("name", flat=True))
-    # Read in this order, so that a schedule created meanwhile is not taken for a deleted one.
-    watched = _watched(task__in=tasks)
-    found = timetables(tasks, lines.main.run(Session.now))
-    one_offs = {entry.name for entry in _entries(task__in=tasks, one_off=True, enabled=False)}
-    enabled = {t.name: t.enabled for timetables_ in found.values() for t in timetables_}
-    for watch in watched.values():
-        if not enabled.get(watch.name) and watch.timing is not None:
-            deleted = watch.name not in enabled
-            # Beat itself disables a one-off as it sends the only tick there will ever be.
-            if deleted or watch.name not in one_offs:
-                cancel_calls(watchlist.parked_ticks(watch), StreakEnd.DISABLED)
-                if watch.timing and not any(t.enabled for t in found.get(watch.task, ())):
-                    follow_up(watchlist.close_streak(watch))
-            if deleted or watch.timing:
-                watchlist.unwatch(watch, deleted=deleted)
+    # The watches first, so that a schedule created meanwhile is not taken for a deleted one.
+    now, known = watchlist.read(task)
+    entries = periodic_tasks.read([task] if task else watchlist.known_tasks())
+    watches = _Watches(known, now)
+    switched_off = []
+    for entry in entries:
+        watch, old = watches.follow(entry), known.get(entry.name)
+        # Beat itself disables a one-off as it sends the only tick there will ever be.
+        if old and old.timing != DISABLED and not entry.enabled and not entry.one_off:
+            switched_off.append(watch)
+
+    # By its timing, which includes the row's id, a renamed schedule is told from a deleted one.
+    names = {_timing(entry): entry.name for entry in entries}
+    present = {entry.name for entry in entries}
+    gone = [w for w in known.values() if w.name not in present and w.timing is not None]
+    for old in gone:
+        if old.timing and old.timing in names:
+            watchlist.rename_ticks(old, names[old.timing])
+        else:
+            switched_off.append(old)
+    if switched_off:
+        _drop_ticks(switched_off, {entry.task for entry in entries if entry.enabled})
+    # Last, so that whatever is cut short is done again by the next pass.
+    watchlist.save(watches.changed, deleted=gone)
 
 
 def connect() -> None:
     for signal in (post_save, post_delete):
-        signal.connect(_on_change, sender=_model("PeriodicTask"))
+        signal.connect(_on_change, sender=periodic_tasks.model("PeriodicTask"))
+    post_save.connect(_on_bulk_change, sender=periodic_tasks.model("PeriodicTasks"))
+
+
+class _Watches:
+    """Brings the stored watches in line with the entries, and collects those that differ."""
+
+    def __init__(self, known: dict[str, Watch], now: float) -> None:
+        self._known, self._now = known, now
+        self._by_timing = {watch.timing: watch for watch in known.values() if watch.timing}
+        self.changed: list[Watch] = []
+
+    def follow(self, entry: Entry) -> Watch:
+        watch = self._current(entry)
+        if watch != self._known.get(entry.name):
+            self.changed.append(watch)
+        return watch
+
+    def _current(self, entry: Entry) -> Watch:
+        timing = _timing(entry) if entry.enabled else DISABLED
+        old = self._known.get(entry.name)
+        if old and (old.timing, old.task) == (timing, entry.task):
+            return old
+        if renamed := self._by_timing.get(timing):
+            return renamed._replace(name=entry.name)
+        arrived_at = old and old.arrived_at
+        if old and old.timing is not None:
+            since = max(self._now, 0 if entry.sent_at else entry.changed_at)
+        elif arrived_at:
+            since = min(arrived_at, entry.changed_at)
+        elif entry.sent_at:
+            # Never seen before: this once, beat's word is all there is.
+            since = arrived_at = min(self._now, entry.sent_at)
+        else:
+            since = entry.changed_at
+        return Watch(entry.name, entry.task, arrived_at, timing, since)
+
+
+def _timing(entry: Entry) -> str:
+    starts_at = entry.timing and entry.timing.starts_at
+    return digest(entry.id, entry.task, entry.description, entry.one_off, starts_at)
+
+
+def _drop_ticks(switched_off: list[Watch], still_scheduled: set[str]) -> None:
+    ticks = watchlist.parked_ticks()
+    unwanted = [tick for w in switched_off for tick in ticks.get((w.task, w.name), ())]
+    cancel_calls(unwanted, StreakEnd.DISABLED)
+    # A streak also stays open after a failed run, when there is no tick to drop.
+    unscheduled = {watch.task for watch in switched_off} - still_scheduled
+    for task in unscheduled & watchlist.tasks_in_a_streak():
+        follow_up(watchlist.close_streak(task))
 
 
 def _on_change(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     # Beat sets `no_changes` when it only saves its run count.
-    if raw or (instance.no_changes and instance.enabled):
-        return
-    task = instance.task
-
-    def follow() -> None:
-        if task in guarded_tasks():
-            with suppress(StoreUnavailableError):
-                reconcile(task)
-
-    transaction.on_commit(follow, using=using, robust=True)
+    if not (raw or (instance.no_changes and instance.enabled)):
+        _when_committed(partial(_reconcile_if_guarded, instance.task), using)
 
 
-def _model(name: str) -> Any:
-    return apps.get_model("django_celery_beat", name)
+def _reconcile_if_guarded(task: str) -> None:
+    if task in guarded_tasks():
+        with lines.main.kept_open():
+            reconcile(task)
 
 
-def _entries(**filters: Any) -> list[_Entry]:
-    rows = _model("PeriodicTask").objects.filter(**filters).order_by("name")
-    # MySQL would also match another letter case.
-    tasks = set(filters["task__in"])
-    return [e for e in map(_Entry._make, rows.values_list(*_Entry._fields)) if e.task in tasks]
+def _on_bulk_change(using: str, raw: bool = False, **_: Any) -> None:
+    """The admin's actions say only that something has changed."""
+    if not raw:
+        _when_committed(_reconcile_if_a_tick_is_at_stake, using)
 
 
-def _watched(**filters: Any) -> dict[str, watchlist.Watch]:
-    rows = Schedule.objects.filter(**filters).values_list(*watchlist.Watch._fields)
-    return {watch.name: watch for watch in map(watchlist.Watch._make, rows)}
+def _reconcile_if_a_tick_is_at_stake() -> None:
+    """It could be woken before the next sweep. This runs for every edit, so it has to be cheap."""
+    if ticks := watchlist.parked_ticks(borrow=True):
+        entries = periodic_tasks.read({task for task, _ in ticks})
+        if ticks.keys() - {(e.task, e.name) for e in entries if e.enabled or e.one_off}:
+            with lines.main.kept_open():
+                reconcile()
 
 
-def _watch(
-    entry: _Entry, rule: _Rule, known: watchlist.Watch | None, now: float
-) -> watchlist.Watch:
-    timing = digest(rule.description, entry.one_off, _moment(entry.start_time))
-    if known and known.timing == timing:
-        return known
-    since = now
-    if known is None or known.timing is None:
-        # Never later than an arrival on record, or that tick would seem to be from before.
-        moments = (_moment(entry.last_run_at or entry.date_changed), known and known.arrived_at)
-        since = min(now, *filter(None, moments), inf)
-    return watchlist.Watch(entry.name, entry.task, known and known.arrived_at, timing, since)
+def _when_committed(work: Callable[[], object], using: str | None) -> None:
+    """Sweepers make up for whatever fails here, so it never fails the caller."""
 
+    def attempt() -> None:
+        with suppress(StoreUnavailableError):
+            work()
 
-def _rules(entries: list[_Entry]) -> dict[int, _Rule]:
-    rules = {entry.id: _Rule("", {}, f"{entry.name} has no schedule") for entry in entries}
-    for kind in reversed(_KINDS):
-        ids = {entry.id: getattr(entry, f"{kind}_id") for entry in entries}
-        rows = _model(f"{kind}schedule").objects.filter(pk__in=set(ids.values()) - {None})
-        by_id = {row.pk: _rule(kind, row) for row in rows}
-        rules.update({entry: by_id[row] for entry, row in ids.items() if row in by_id})
-    return rules
-
-
-def _rule(kind: str, row: Any) -> _Rule:
-    try:
-        if kind == "interval":
-            every = row.schedule.run_every.total_seconds()
-            return _Rule(f"every {row.every} {row.period}", {"every": every})
-        if kind == "clocked":
-            at = _moment(row.clocked_time) or 0
-            return _Rule(f"once at {utc(at).isoformat(timespec='seconds')}", {"at": at})
-        if kind == "solar":
-            return _Rule(f"{row.event} at {row.latitude}, {row.longitude}", {"after": _solar(row)})
-        aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
-        zone = str(row.timezone if aware else current_app.conf.timezone or "UTC")
-        fields = (row.minute, row.hour, row.day_of_month, row.month_of_year, row.day_of_week)
-        return _Rule(f"{' '.join(fields)} ({zone})", {"after": _cron(zone, *fields)})
-    except (ImportError, ValueError, crontab_parser.ParseException) as error:
-        return _Rule(kind, {}, f"its {kind} schedule cannot be read: {error}")
-
-
-@lru_cache(maxsize=4096)
-def _cron(
-    zone: str, minute: str, hour: str, day: str, month: str, weekday: str
-) -> Callable[[float], float]:
-    parsed = crontab(minute, hour, day_of_month=day, month_of_year=month, day_of_week=weekday)
-    window = window_from(stored_window(parsed, zone))
-    return window.next_minute if window else lambda moment: (moment // 60 + 1) * 60
-
-
-def _solar(row: Any) -> Callable[[float], float]:
-    schedule = row.schedule
-
-    def after(moment: float) -> float:
-        # A minute on, since asking at the very moment of an event may find that event again.
-        start = utc(moment + 60)
-        schedule.nowfun = lambda: start
-        return float((start + schedule.remaining_estimate(start)).timestamp())
-
-    return after
-
-
-def _moment(value: datetime | None) -> float | None:
-    if value is None:
-        return None
-    # Without USE_TZ, beat compares naive times as UTC only if it is told not to be zone aware.
-    if value.tzinfo is None and not getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True):
-        return value.replace(tzinfo=UTC).timestamp()
-    return value.timestamp()
+    if using is None:
+        attempt()
+    else:
+        transaction.on_commit(attempt, using=using, robust=True)

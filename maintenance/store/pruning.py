@@ -1,46 +1,67 @@
 """Deletes history older than `KEEP_HISTORY`, a small batch at a time."""
 
 import time
+from typing import NamedTuple
 
 from maintenance.conf import config
+from maintenance.rules.alerting import RELAPSE_SECONDS
 
 from . import lines
-from .session import Session
+from .session import Session, marks
 
-_BATCH = 1000
-_SECONDS_PER_PASS = 5
+BATCH = 1000
+#: A worker that has to fork waits for the pass to end.
+_SECONDS_PER_PASS = 1
 #: Runs and cursors also recognise redelivered messages, so they outlast a shorter setting.
 _REDELIVERY_SECONDS = 86400
+_UNDELIVERED_SECONDS = 3 * 86400
 
-# A bad standing is no history: it stays until a success or `forget`, or the task would look healthy.
-_OLD = (
-    ("maintenance_run", "id", "ended_at < %s", _REDELIVERY_SECONDS),
-    ("maintenance_paststreak", "id", "ended_at < %s", 0),
-    ("maintenance_action", "id", "done_at < %s", 0),
-    ("maintenance_pause", "id", "ends_at < %s", _REDELIVERY_SECONDS),
-    (
-        "maintenance_cursor",
-        "job",
-        "stored_at < %s AND job NOT IN (SELECT SUBSTR(id, 1, 32) FROM maintenance_call)",
-        _REDELIVERY_SECONDS,
-    ),
-)
+
+class _Old(NamedTuple):
+    table: str
+    key: str
+    condition: str  # given the moment before which a row is old
+    age: float
 
 
 def prune() -> None:
     stop_at = time.monotonic() + _SECONDS_PER_PASS
-    for table, key, is_old, at_least in _OLD:
-        age = max(config().keep_history, at_least)
-        while _delete_batch(table, key, is_old, age) == _BATCH and time.monotonic() < stop_at:
+    for old in _old_rows(config().keep_history):
+        while _delete_batch(old) == BATCH and time.monotonic() < stop_at:
             time.sleep(0.01)  # let lease decisions have the connection
 
 
-def _delete_batch(table: str, key: str, is_old: str, age: float) -> int:
+def _old_rows(keep: float) -> list[_Old]:
+    """A bad standing is no history: without it, a task that still fails would look healthy."""
+    long_enough = max(keep, _REDELIVERY_SECONDS)
+    # Time paused does not count towards starvation, for as long as the wait lasts.
+    unneeded_pause = (
+        "ends_at < %s "
+        "AND ends_at < (SELECT COALESCE(MIN(waiting_since), 1e18) FROM maintenance_call) "
+        "AND ends_at < (SELECT COALESCE(MIN(refused_since), 1e18) FROM maintenance_standing)"
+    )
+    unused_cursor = "stored_at < %s AND job NOT IN (SELECT SUBSTR(id, 1, 32) FROM maintenance_call)"
+    ended_alarm = "told = '' AND COALESCE(good_since, 0) < %s"
+    return [
+        _Old("maintenance_run", "id", "ended_at < %s", long_enough),
+        _Old("maintenance_paststreak", "id", "ended_at < %s", keep),
+        _Old("maintenance_action", "id", "done_at < %s", keep),
+        _Old("maintenance_pause", "id", unneeded_pause, keep),
+        _Old("maintenance_cursor", "job", unused_cursor, long_enough),
+        _Old("maintenance_schedule", "name", "timing IS NULL AND arrived_at < %s", long_enough),
+        _Old("maintenance_alarm", "task", ended_alarm, RELAPSE_SECONDS),
+        _Old("maintenance_notice", "id", "created_at < %s", _UNDELIVERED_SECONDS),
+    ]
+
+
+def _delete_batch(old: _Old) -> int:
     def work(session: Session) -> int:
-        sql = f"SELECT {key} FROM {table} WHERE {is_old} LIMIT {_BATCH}"
-        keys = [value for (value,) in session.select(sql, session.now() - age)]
-        session.delete(table, key, keys)
-        session.flush()
+        before = session.now() - old.age
+        rows = f"FROM {old.table} WHERE {old.condition}"
+        keys = [key for (key,) in session.select(f"SELECT {old.key} {rows} LIMIT {BATCH}", before)]
+        if keys:
+            # The condition again: a row may have come back into use since it was read.
+            session.changed(f"DELETE {rows} AND {old.key} IN ({marks(keys)})", before, *keys)
         return len(keys)
 
     return lines.main.run(work)

@@ -11,44 +11,73 @@ from .deciding import Decided, decide
 from .reading import WAITING_STAGES
 from .session import Session
 
+DISABLED = ""
+# Not those that have stepped aside: disabling a schedule does not stop work under way.
+_PARKED_TICKS = (
+    f"maintenance_call WHERE kind = '{Kind.TICK}' AND schedule IS NOT NULL "
+    f"AND stage IN ({WAITING_STAGES}, '{Stage.SHADOW}') AND yielded IS NULL"
+)
+
 
 class Watch(NamedTuple):
     name: str
     task: str
     arrived_at: float | None
-    timing: str | None  # a digest; empty while disabled; None if only its ticks have been seen
+    timing: str | None  # a digest, or DISABLED; None if only its ticks have been seen
     watched_since: float | None
 
 
-def watch(watches: Iterable[Watch]) -> None:
+def read(task: str | None = None) -> tuple[float, dict[str, Watch]]:
+    """The time, and the watches of one task or of all, by schedule name."""
+    sql = f"SELECT {', '.join(Watch._fields)} FROM maintenance_schedule"
+
+    def work(session: Session) -> tuple[float, dict[str, Watch]]:
+        rows = session.select(f"{sql} WHERE task = %s", task) if task else session.select(sql)
+        return session.now(), {row[0]: Watch(*row) for row in rows}
+
+    return lines.status.run(work)
+
+
+def known_tasks() -> set[str]:
+    return _names("SELECT name FROM maintenance_task UNION SELECT task FROM maintenance_schedule")
+
+
+def parked_ticks(*, borrow: bool = False) -> dict[tuple[str, str], list[str]]:
+    """Call ids by task and schedule."""
+    sql = f"SELECT task, schedule, id FROM {_PARKED_TICKS}"
+    ticks: dict[tuple[str, str], list[str]] = {}
+    for task, schedule, call_id in lines.main.run(lambda s: s.select(sql), borrow=borrow):
+        ticks.setdefault((task, schedule), []).append(call_id)
+    return ticks
+
+
+def tasks_in_a_streak() -> set[str]:
+    return _names("SELECT task_name FROM maintenance_deferral")
+
+
+def save(watches: Iterable[Watch], deleted: Iterable[Watch] = ()) -> None:
+    """`arrived_at` is written only for a new row: after that, the ticks own it."""
+    rows = [watch._asdict() for watch in sorted(watches, key=lambda watch: watch.name)]
+    names = sorted(watch.name for watch in deleted)
+
     def work(session: Session) -> None:
         with session.transaction():
-            rows = [entry._asdict() for entry in sorted(watches)]
-            session.upsert(
-                "maintenance_schedule", "name", rows, ["task", "timing", "watched_since"]
-            )
+            changing = ["task", "timing", "watched_since"]
+            session.upsert("maintenance_schedule", "name", rows, changing)
+            session.delete("maintenance_schedule", "name", names)
 
-    lines.main.run(work)
-
-
-def unwatch(entry: Watch, *, deleted: bool) -> None:
-    verb = (
-        "DELETE FROM maintenance_schedule"
-        if deleted
-        else "UPDATE maintenance_schedule SET timing = ''"
-    )
-    lines.main.run(lambda session: session.changed(f"{verb} WHERE name = %s", entry.name))
+    if rows or names:
+        lines.main.run(work)
 
 
-def parked_ticks(entry: Watch) -> list[str]:
-    """Not those that have stepped aside: disabling a schedule does not stop work under way."""
-    sql = (
-        f"SELECT id FROM maintenance_call WHERE task = %s AND schedule = %s AND kind = '{Kind.TICK}' "
-        f"AND stage IN ({WAITING_STAGES}, '{Stage.SHADOW}') AND yielded IS NULL"
-    )
-    rows = lines.main.run(lambda session: session.select(sql, entry.task, entry.name))
-    return [call_id for (call_id,) in rows]
+def rename_ticks(old: Watch, name: str) -> None:
+    sql = "UPDATE maintenance_call SET schedule = %s WHERE task = %s AND schedule = %s"
+    lines.main.run(lambda session: session.changed(sql, name, old.task, old.name))
 
 
-def close_streak(entry: Watch) -> Decided[None]:
-    return decide(lambda desk: streaks.close(desk.board, entry.task, StreakEnd.DISABLED))
+def close_streak(task: str) -> Decided[None]:
+    return decide(lambda desk: streaks.close(desk.board, task, StreakEnd.DISABLED))
+
+
+def _names(sql: str) -> set[str]:
+    return {name for (name,) in lines.main.run(lambda session: session.select(sql))}

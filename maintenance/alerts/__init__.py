@@ -1,0 +1,1 @@
+"""Tells operators when a task turns bad, and when it recovers."""

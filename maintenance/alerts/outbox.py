@@ -1,0 +1,123 @@
+"""Delivers the outbox, each target in order and in a thread of its own.
+
+Those threads only send. Claims and outcomes are written by whoever calls this module, so a send
+that hangs holds no database connection.
+"""
+
+import atexit
+import logging
+import os
+from collections import deque
+from contextlib import suppress
+
+from maintenance.conf import config
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.alerting import retry_delay
+from maintenance.store import alerts
+from maintenance.store.alerts import Notice, Text
+from maintenance.wording import duration, plural
+
+from . import errands
+from .targets import Target, targets_of
+
+logger = logging.getLogger("maintenance")
+
+#: A delivery that takes longer has failed. Its claim outlasts that, to leave time to say so.
+PATIENCE_SECONDS = 90
+_CLAIM_SECONDS = PATIENCE_SECONDS + 30
+_EXIT_SECONDS = 5
+#: More than this for one target, as when beat dies, go out as one message.
+_MOST_SENT_SINGLY = 10
+_MOST_IN_DIGEST = 50
+
+
+class _Delivery:
+    def __init__(self, target: Target, notices: list[Notice]) -> None:
+        self._target, self._notices = target, notices
+        self._sent = 0
+        self._failure = "no answer"
+        self._settled = False
+        self.errand = errands.Errand(self._send)
+
+    def settle(self) -> None:
+        self._settled, count = True, self._sent
+        sent, unsent = self._notices[:count], self._notices[count:]
+        delay = retry_delay(unsent[0].attempts) if unsent else 0
+        alerts.settle(sent, unsent, delay)
+        if unsent:
+            logger.warning(
+                "Could not deliver %s to %s (%s); will try again in %s.",
+                *(plural(len(unsent), "alert"), self._target.label, self._failure, duration(delay)),
+            )
+
+    def _send(self) -> None:
+        texts = [notice.text for notice in self._notices]
+        try:
+            if len(texts) > _MOST_SENT_SINGLY:
+                self._target.send(_digest(texts))
+                self._sent = len(texts)
+            while self._sent < len(texts) and not self._settled:
+                self._target.send(texts[self._sent])
+                self._sent += 1
+        except Exception as error:
+            self._failure = type(error).__name__  # its message may quote the URL
+
+
+_under_way: deque[_Delivery] = deque()
+
+
+def dispatch() -> None:
+    """Start sending what is due."""
+    targets = targets_of(config().notify)
+    due = alerts.due_targets() if targets else ()
+    for target in targets:
+        if target.key in due and (notices := alerts.claim(target.key, _CLAIM_SECONDS)):
+            _under_way.append(_Delivery(target, notices))
+
+
+def collect() -> None:
+    """Record the deliveries of this process that have ended. With none, it makes no query."""
+    for delivery in _take_all():
+        over = delivery.errand.done or delivery.errand.age >= PATIENCE_SECONDS
+        with suppress(StoreUnavailableError):
+            if over:
+                delivery.settle()
+                continue
+        _under_way.append(delivery)
+
+
+def finish(seconds: float = PATIENCE_SECONDS) -> None:
+    """For a process that is about to end: wait for its receivers and deliveries."""
+    errands.wait_for_all(seconds)
+    for delivery in _take_all():
+        delivery.settle()
+
+
+def _take_all() -> list[_Delivery]:
+    taken = []
+    with suppress(IndexError):
+        while True:
+            taken.append(_under_way.popleft())
+    return taken
+
+
+def _digest(texts: list[Text]) -> Text:
+    bad = sum(text.severity > 0 for text in texts)
+    # The newest, because a later alert of the same task is the one that still holds.
+    bodies = [text.body for text in texts[-_MOST_IN_DIGEST:]]
+    if left_out := len(texts) - len(bodies):
+        bodies.insert(
+            0, f"Not shown: {plural(left_out, 'earlier alert')}. See `maintenance status`."
+        )
+    title = f"{plural(len(texts), 'alert')}: {bad:,} raised, {len(texts) - bad:,} ended"
+    return Text(title, "\n\n".join(bodies), max(text.severity for text in texts))
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    with suppress(StoreUnavailableError):
+        finish(_EXIT_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_under_way.clear)

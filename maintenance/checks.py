@@ -1,0 +1,128 @@
+"""System checks. None needs a database or a broker, since a worker runs them as it starts."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from importlib.util import find_spec
+from typing import Any
+
+from celery import Celery
+from django.conf import settings
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from kombu.utils.imports import symbol_by_name
+
+from . import celery_apps, periodic_tasks
+from .alerts.targets import targets_of
+from .conf import Config, database_alias, parse
+from .options import OPTION_NAMES
+from .store.dialects import dialect_of
+from .worker.discovery import guarded_tasks
+from .worker.task import LeasedTask
+
+_Messages = Iterator[checks.CheckMessage]
+
+
+def check_project(**_: Any) -> list[checks.CheckMessage]:
+    parsed, problems = parse(getattr(settings, "MAINTENANCE", {}))
+    if problems:  # everything below reads the setting
+        return [_message("E001", problem, "Correct it or remove it.") for problem in problems]
+    return [*_database(parsed), *_notify(parsed), *_tasks(parsed)]
+
+
+def _message(code: str, text: str, hint: str) -> checks.CheckMessage:
+    level = checks.ERROR if code.startswith("E") else checks.WARNING
+    hint = f"{hint} See docs/monitoring.md#{code.lower()}."
+    return checks.CheckMessage(level, text, hint, id=f"maintenance.{code}")
+
+
+def _database(parsed: Config) -> _Messages:
+    connection = connections[database_alias()]
+    if not parsed.sweep and connection.settings_dict["ENGINE"] == "django.db.backends.dummy":
+        return  # a worker with no database
+    try:
+        dialect_of(connection.vendor)
+    except ImproperlyConfigured as error:
+        yield _message("E003", str(error), "Name another alias in MAINTENANCE['DATABASE'].")
+
+
+def _notify(parsed: Config) -> _Messages:
+    for target in targets_of(parsed.notify):
+        if target.is_mail:
+            if not settings.ADMINS:
+                text = "MAINTENANCE['NOTIFY'] mails the admins, but ADMINS is empty."
+                yield _message("W004", text, "Add an address to ADMINS.")
+        elif not find_spec("apprise"):
+            text = f"{target.label} in MAINTENANCE is an Apprise URL, but Apprise is not installed."
+            yield _message("E004", text, "Install this package's `apprise` extra.")
+        elif not target.is_valid_url():
+            text = f"{target.label} in MAINTENANCE is not a URL that Apprise accepts."
+            yield _message("E005", text, "`apprise --dry-run --body test URL` says why.")
+
+
+def _tasks(parsed: Config) -> _Messages:
+    try:
+        guarded = guarded_tasks()
+    except Exception as error:  # a broken task module must not keep `migrate` from running
+        text = f"The tasks cannot be checked, because loading them raised {error!r}."
+        yield _message("W005", text, "A worker would meet the same error.")
+        return
+    apps = [app for app in celery_apps.loaded() if vars(app)["autofinalize"]]
+    tasks = {name: task for app in apps for name, task in app.tasks.items()} | guarded
+    for name in sorted(parsed.tasks.keys() - tasks.keys()):
+        close = get_close_matches(name, tasks, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Is its module in Celery's `imports`?"
+        text = f"MAINTENANCE['TASKS'] names {name!r}, which is no task, so it guards nothing."
+        yield _message("W001", text, hint)
+    for _, task in sorted(tasks.items()):
+        yield from _options(task)
+    for app in apps:
+        yield from _unseen_schedules(app, guarded)
+
+
+def _options(task: Any) -> _Messages:
+    if not isinstance(task, LeasedTask):
+        if "lease" in vars(type(task)):
+            text = f"Task {task.name} has a `lease`, but is not guarded."
+            yield _message("W003", text, "Add base=LeasedTask.")
+        return
+    try:
+        task._guard()
+    except ImproperlyConfigured as error:
+        yield _message("E002", str(error), "Correct the task's options.")
+    # Celery turns any keyword of the decorator into an attribute, and says nothing.
+    for name in sorted(vars(type(task)).keys() - {*OPTION_NAMES, *dir(LeasedTask)}):
+        if close := get_close_matches(name.lower(), OPTION_NAMES, n=1, cutoff=0.85):
+            text = f"Task {task.name} sets `{name}`, which is not an option."
+            yield _message("W003", text, f"Did you mean `{close[0]}`?")
+
+
+def _unseen_schedules(app: Celery, guarded: dict[str, LeasedTask]) -> _Messages:
+    scheduled = {entry.get("task") for entry in (app.conf.beat_schedule or {}).values()}
+    names = sorted(scheduled & guarded.keys())
+    if not names or _keeps_schedules_in_database(app):
+        return
+    for name in names:
+        try:
+            stale_after = guarded[name]._guard()[0].spec.stale_after
+        except ImproperlyConfigured:
+            continue  # E002
+        if not stale_after:
+            yield _message(
+                "W002",
+                f"Task {name} is in beat_schedule, where status cannot see it. "
+                "It would look healthy if beat stopped.",
+                "Give it `stale_after`, or set Celery's `beat_scheduler` to django-celery-beat's "
+                "DatabaseScheduler.",
+            )
+
+
+def _keeps_schedules_in_database(app: Celery) -> bool:
+    if not periodic_tasks.installed():
+        return False
+    database_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
+    try:
+        scheduler = symbol_by_name(app.conf.beat_scheduler, {"django": database_scheduler})
+    except (AttributeError, ImportError, ValueError):
+        return False
+    return issubclass(scheduler, symbol_by_name(database_scheduler))

@@ -1,0 +1,131 @@
+"""A Prometheus endpoint. It needs the `metrics` extra, and a line in the project's URLconf."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from django.contrib.auth.decorators import login_not_required
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.utils.crypto import constant_time_compare
+from django.views import View
+from django.views.decorators.cache import never_cache
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
+
+from .conf import config
+from .rules.states import State
+from .status import LeaseStatus, Status, TaskStatus, read_status
+
+__all__ = ["MetricsView"]
+
+#: Names that come from a call's arguments have no bound, so they share this label.
+_OTHER_LEASES = "(other)"
+#: Nor have the names given to `hold()`. The worst are listed, and all are in `maintenance_tasks`.
+_MOST_HOLD_NAMES = 100
+
+
+class MetricsView(View):
+    """Answers a request that has `token` as its bearer token, or whose user has `permission`."""
+
+    token: str | None = None
+    permission: str | None = None
+
+    @classmethod
+    def as_view(cls, **initkwargs: Any) -> Callable[..., HttpResponseBase]:
+        view = login_not_required(never_cache(super().as_view(**initkwargs)))
+        # With ATOMIC_REQUESTS, a database that is down would be an error page, not an answer.
+        for alias in connections:
+            view = transaction.non_atomic_requests(using=alias)(view)
+        return view
+
+    def get(self, request: HttpRequest) -> HttpResponse:
+        if not self._admits(request):
+            return HttpResponse("Forbidden\n", status=403, content_type="text/plain")
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return HttpResponse(encode(_Gauges(read_status())), content_type=content_type)
+
+    def _admits(self, request: HttpRequest) -> bool:
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if self.token and scheme.lower() == "bearer" and constant_time_compare(token, self.token):
+            return True
+        return bool(self.permission and request.user.has_perm(self.permission))
+
+
+def _longest_wait(task: TaskStatus) -> float:
+    waits = (State.STARVED, State.PAUSED, State.WAITING)
+    return max((f.seconds or 0 for f in task.findings if f.state in waits), default=0)
+
+
+#: By name: the help text, and the value if it has one.
+_TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
+    "wait_seconds": ("How long its oldest work has waited.", _longest_wait),
+    "max_wait_seconds": ("Its max_wait.", lambda task: task.facts.spec.max_wait),
+    "waiting_calls": ("Calls that wait.", lambda task: sum(w.calls for w in task.facts.waits)),
+    "streak_deferrals": (
+        "Deferrals since it last succeeded.",
+        lambda task: task.facts.streak.count if task.facts.streak else 0,
+    ),
+    "last_success_timestamp_seconds": (
+        "When it last succeeded.",
+        lambda task: task.facts.last_success_at,
+    ),
+    "next_due_timestamp_seconds": ("When its next tick is owed.", lambda task: task.next_due_at),
+}
+
+
+class _Gauges(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        hold_names = [task for task in status.tasks if task.facts.spec.app is None]
+        unlisted = {task.name for task in hold_names[_MOST_HOLD_NAMES:]}
+        self._tasks = [task for task in status.tasks if task.name not in unlisted]
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        status = self._status
+        readable = "1 if the status can be read from the database."
+        yield GaugeMetricFamily("maintenance_status_readable", readable, int(not status.error))
+        scale = "0 fine, 1 warning, 2 critical, 3 unknown."
+        yield GaugeMetricFamily("maintenance_severity", f"The worst: {scale}", status.severity)
+        counts = Counter(task.state for task in status.tasks)
+        yield _gauge("tasks", "Tasks in each state.", ["state"], {(s,): counts[s] for s in State})
+        states = {(task.name, task.state): 1 for task in self._tasks}
+        yield _gauge("task_state", "1, for its present state.", ["task", "state"], states)
+        severities = {(task.name,): task.severity for task in self._tasks}
+        yield _gauge("task_severity", scale, ["task"], severities)
+        # What cannot be read is left out: a zero would say that nothing waits.
+        if status.now is not None:
+            for name, (text, value_of) in _TASK_GAUGES.items():
+                values = {(task.name,): value_of(task) for task in self._tasks}
+                yield _gauge(f"task_{name}", text, ["task"], values)
+            yield from self._lease_gauges(status.now)
+
+    def _lease_gauges(self, now: float) -> Iterator[GaugeMetricFamily]:
+        specs = (task.facts.spec for task in self._tasks if task.facts.spec.app is not None)
+        named = {name for spec in specs if spec.fixed for name in spec.leases} | {*config().slots}
+        groups = defaultdict[str, list[LeaseStatus]](list, {_OTHER_LEASES: []})
+        for lease in self._status.leases:
+            groups[lease.name if lease.name in named else _OTHER_LEASES].append(lease)
+
+        holders, expired, ages, waiting = {}, {}, {}, {}
+        for name, leases in groups.items():
+            holds = [hold for lease in leases for hold in lease.holders]
+            live = [hold for hold in holds if not hold.hold_expired(now)]
+            holders[name,], expired[name,] = len(live), len(holds) - len(live)
+            ages[name,] = max((now - (hold.started_at or now) for hold in live), default=0)
+            waiting[name,] = sum(lease.waiting for lease in leases)
+        slots = {(name,): config().slots_of(name) for name in groups if name != _OTHER_LEASES}
+        yield _gauge("lease_slots", "Runs that may hold it at once.", ["lease"], slots)
+        yield _gauge("lease_holders", "Runs that hold it.", ["lease"], holders)
+        yield _gauge("lease_expired_holds", "Holds that nobody has swept.", ["lease"], expired)
+        yield _gauge("lease_hold_seconds", "The age of its oldest hold.", ["lease"], ages)
+        yield _gauge("lease_waiting_calls", "Calls that wait for it.", ["lease"], waiting)
+
+
+def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
+    for label_values, value in values.items():
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
