@@ -12,7 +12,7 @@ from .exceptions import StepAside
 from .holding.guard import Guard
 from .holding.hold import Hold
 from .holding.inline import guarded
-from .holding.running import entered
+from .holding.running import Body
 from .outcomes import DeferralOutcome
 from .rules.arrivals import Arrival, Started
 from .rules.limits import checked_leases
@@ -82,7 +82,7 @@ def run_yielding(task: Any, /, *args: Any, **kwargs: Any) -> Resumed:
         while True:
             turn = _YieldingHold(outer, saved[-1])
             try:
-                with entered(turn, None):
+                with Body(turn):
                     return Resumed(task._call_unguarded(deepcopy(args), deepcopy(kwargs)), cursors)
             except StepAside:
                 if turn._cursor in saved:

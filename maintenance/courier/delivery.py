@@ -36,7 +36,7 @@ def follow_up(decided: Decided[T]) -> T:
     pending: deque[Decided[Any]] = deque([decided])
     while pending:
         current = pending.popleft()
-        if current.mail:
+        if current.board.outbox:
             with suppress(StoreUnavailableError):
                 pending += _deliver(current)
         for call, streak in current.board.deferrals:
@@ -45,10 +45,13 @@ def follow_up(decided: Decided[T]) -> T:
 
 
 def _deliver(decided: Decided[Any]) -> list[Decided[None]]:
+    stored = upkeep.parcels([call.id for call in decided.board.outbox])
+    # A call without one has run, or been marked, in the meantime.
+    mail = [(call, stored[call.id]) for call in decided.board.outbox if call.id in stored]
     unsent: list[str] = []
     undecodable = []
     # Wakes first: a lease is standing idle for each.
-    for call, parcel in decided.mail:
+    for call, parcel in mail:
         if call.stage == Stage.DROPPED:
             continue
         try:
@@ -57,9 +60,9 @@ def _deliver(decided: Decided[Any]) -> list[Decided[None]]:
                 unsent.append(call.id)
         except _UndecodableError:
             undecodable.append(call.id)
-    dropped = ((call, parcel) for call, parcel in decided.mail if call.stage == Stage.DROPPED)
-    marked = takewhile(lambda mail: _attempt(_mark_dropped, *mail), dropped)
-    upkeep.discard([call.id for call, _ in marked])
+    dropped = ((call, parcel) for call, parcel in mail if call.stage == Stage.DROPPED)
+    marked = takewhile(lambda item: _attempt(_mark_dropped, *item), dropped)
+    upkeep.discard([call for call, _ in marked])
 
     later = [upkeep.resend_soon(unsent)] if unsent else []
     if undecodable:
@@ -81,9 +84,9 @@ def _attempt(send: Callable[..., None], call: Call, *details: object) -> bool:
     return app is not None
 
 
-def _wake(app: Celery, call: Call, parcel: Parcel | None, now: float) -> None:
+def _wake(app: Celery, call: Call, parcel: Parcel, now: float) -> None:
     contents = _contents(app, parcel)
-    if parcel is None or contents is None:
+    if contents is None:
         raise _UndecodableError
     if call.expires_at is None:  # waived, as for work that has begun
         contents.options["expires"] = None
@@ -93,14 +96,13 @@ def _wake(app: Celery, call: Call, parcel: Parcel | None, now: float) -> None:
         raise _UndecodableError from None
 
 
-def _contents(app: Celery, parcel: Parcel | None) -> parcels.Contents | None:
-    if parcel:
-        with suppress(ContentDisallowed, DecodeError, TypeError):
-            return parcels.Contents(*parcels.unpack(parcel, app))
+def _contents(app: Celery, parcel: Parcel) -> parcels.Contents | None:
+    with suppress(ContentDisallowed, DecodeError, TypeError):
+        return parcels.Contents(*parcels.unpack(parcel, app))
     return None
 
 
-def _mark_dropped(app: Celery, call: Call, parcel: Parcel | None) -> None:
+def _mark_dropped(app: Celery, call: Call, parcel: Parcel) -> None:
     contents = _contents(app, parcel)
     options = contents.options if contents else {}
     request = Context(

@@ -11,7 +11,7 @@ from maintenance.store.deciding import Parcel
 WAKE_HEADER = "maintenance_wake"
 #: A wake's `expires`. Celery would blacklist the id of a late wake, and by the worker's clock.
 EXPIRES_HEADER = "maintenance_expires"
-#: How often the call has come back through the broker because the database was away.
+#: "<count>@<lineage>": how often it went back to the broker because the database was away.
 BOUNCES_HEADER = "maintenance_bounces"
 
 

@@ -35,6 +35,14 @@ def mark_dropped(backend: Any, request: Context, why: str, *, ignore_result: boo
         )
 
 
+def is_revoked(backend: Any, request: Context) -> bool:
+    return _state(backend, request) == states.REVOKED
+
+
 def _is_final(backend: Any, request: Context) -> bool:
+    return _state(backend, request) in states.READY_STATES
+
+
+def _state(backend: Any, request: Context) -> str | None:
     # The RPC backend is not persistent: only the caller can read what it holds.
-    return bool(backend.persistent) and backend.get_state(request.id) in states.READY_STATES
+    return backend.get_state(request.id) if backend.persistent else None

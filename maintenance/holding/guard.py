@@ -16,7 +16,9 @@ class Guard:
     spec: Spec
     options: Options
 
-    def call(self, call_id: str, lease_set: tuple[str, ...], host: str, **fields: Any) -> Call:
+    def call(
+        self, call_id: str, lease_set: tuple[str, ...], host: str, lineage: str = "", **fields: Any
+    ) -> Call:
         return Call(
             id=call_id,
             task=self.spec.name,
@@ -25,7 +27,7 @@ class Guard:
             max_hold=self.options.max_hold,
             lease_ttl=self.options.lease_ttl,
             start_window=self.spec.start_window,
-            token=secrets.token_hex(16),
+            token=(lineage + secrets.token_hex(16))[:32],
             host=storable(host),
             pid=os.getpid(),
             **fields,

@@ -123,6 +123,11 @@ class Hold:
         return holds.CursorChange(self._cursor if self._unsaved else None, exists)
 
 
+def chain(innermost: Hold | None) -> list[Hold]:
+    """The hold, and those it is nested in."""
+    return [innermost, *chain(innermost._outer)] if innermost else []
+
+
 @dataclass(eq=False)
 class _CursorOnCommit:
     hold: Hold

@@ -26,9 +26,9 @@ from maintenance.store import holds, lines
 from maintenance.values import seconds
 
 from .guard import Guard
-from .hold import Hold, active
+from .hold import Hold, active, chain
 from .keeper import Tenure
-from .running import begin, ending_of, entered, loss_unseen, release
+from .running import Body, begin, ending_of, loss_unseen, release
 
 #: Names the holds that a program runs under, so that its own calls can re-enter them.
 HOLD_VARIABLE = "MAINTENANCE_HOLD"
@@ -75,7 +75,7 @@ def hold(
 @contextmanager
 def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[Hold]:
     outer = active.get() or _inherited()
-    held = _chain(outer)
+    held = chain(outer)
     call = guard.call(
         f"{secrets.token_hex(16)}:0",
         leases,
@@ -95,10 +95,12 @@ def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[
     with lines.main.kept_open():
         tenure = _acquire(guard, call, wait)
         inner = Hold(tenure.call, tenure, outer)
+        body = Body(inner)
         try:
-            with entered(inner, tenure):
+            with body:
                 yield inner
         except BaseException as error:
+            body.leave()
             _release(guard, inner, tenure, error)
             raise
         _release(guard, inner, tenure, None)
@@ -106,12 +108,8 @@ def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[
 
 def environment(held: Hold) -> dict[str, str]:
     """What a subprocess needs to run within this hold."""
-    owners = [link._call for link in _chain(held) if link._call.leases]
+    owners = [link._call for link in chain(held) if link._call.leases]
     return {HOLD_VARIABLE: ",".join(f"{call.id}/{call.token}" for call in owners)}
-
-
-def _chain(innermost: Hold | None) -> list[Hold]:
-    return [innermost, *_chain(innermost._outer)] if innermost else []
 
 
 def _inherited() -> Hold | None:
@@ -141,10 +139,12 @@ def _within(guard: Guard, call: Call, outer: Hold | None) -> Iterator[Hold]:
         if isinstance(error, Defer):
             raise Deferred(outcome or DeferralOutcome(call.task, error.reason))
 
+    body = Body(inner)
     try:
-        with entered(inner, None):
+        with body:
             yield inner
     except BaseException as error:
+        body.leave()
         record(error)
         raise
     record(None)

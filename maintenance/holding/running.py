@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
@@ -17,7 +17,7 @@ from maintenance.store import holds, lines
 from maintenance.store.deciding import Decided, Parcel
 
 from . import keeper
-from .hold import Hold, active
+from .hold import Hold, active, chain
 from .keeper import Tenure
 
 logger = logging.getLogger("maintenance")
@@ -37,20 +37,33 @@ def begin(decided: Decided[Any], call: Call, asked_at: float) -> Tenure:
     return tenure
 
 
-@contextmanager
-def entered(hold: Hold, tenure: Tenure | None) -> Iterator[None]:
-    """Run a body under `hold`. Only in here can a lost lease interrupt it."""
-    reset = active.set(hold)
-    try:
-        with _immediate_sqlite_transactions():
-            if tenure:
-                tenure.interrupt.arm()
-            hold._raise_if_lost()
-            yield
-    finally:
-        if tenure:
-            tenure.interrupt.disarm()
-        active.reset(reset)
+class Body:
+    """The stretch of code that runs under a hold. Only in here can a lost lease interrupt it.
+
+    The interrupt comes once, but at any instruction, even the first of `__exit__`. So whoever
+    catches an exception from the block calls `leave` again.
+    """
+
+    def __init__(self, hold: Hold) -> None:
+        self._hold, self._before = hold, active.get()
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        active.set(self._hold)
+        self._undo.enter_context(_immediate_sqlite_transactions())
+        if self._hold._tenure:
+            self._hold._tenure.interrupt.arm()
+        self._hold._raise_if_lost()
+
+    def __exit__(self, *_: object) -> None:
+        self.leave()
+
+    def leave(self) -> None:
+        if self._hold._tenure:
+            self._hold._tenure.interrupt.disarm()
+        if self._hold in chain(active.get()):
+            active.set(self._before)
+        self._undo.close()
 
 
 def ending_of(error: BaseException | None) -> Ending:

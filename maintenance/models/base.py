@@ -4,6 +4,7 @@ Times are `FloatField`s of seconds since the epoch, so neither `USE_TZ` nor a se
 change their meaning. Lists and dicts are JSON in `TextField`s, which read alike on every database.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from django.db import models
@@ -54,4 +55,4 @@ class Table(models.Model):
 
     class Meta:
         abstract = True
-        default_permissions: tuple[str, ...] = ()
+        default_permissions: ClassVar[Sequence[str]] = ()

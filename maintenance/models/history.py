@@ -14,6 +14,7 @@ class Run(Table):
     call_id = models.CharField(max_length=48)
     task_id = NameField()
     twin = models.CharField(max_length=32)
+    token = models.CharField(max_length=32, null=True)
     fence = models.BigIntegerField()
     waiting_since = models.FloatField(null=True)
     started_at = models.FloatField()
@@ -25,7 +26,7 @@ class Run(Table):
 
     class Meta(Table.Meta):
         indexes = (
-            models.Index(fields=["task", "ended_at"], name="maintenance_run_task"),
+            models.Index(fields=["task", "ended_at", "result"], name="maintenance_run_task"),
             models.Index(fields=["lease", "ended_at"], name="maintenance_run_lease"),
             models.Index(fields=["ended_at"], name="maintenance_run_ended"),
             models.Index(fields=["call_id"], name="maintenance_run_call"),

@@ -25,7 +25,7 @@ class Task(Table):
         )
 
     def __str__(self) -> str:
-        return self.name
+        return str(self.name)
 
 
 class Deferral(Table):
@@ -54,7 +54,7 @@ class Deferral(Table):
         verbose_name = "streak"
 
     def __str__(self) -> str:
-        return self.task_name
+        return str(self.task_name)
 
 
 class Standing(Table):

@@ -11,17 +11,24 @@ from .queue import hindrance, restamped
 from .records import WAITING, Block, Call, Kind, Reason, Result, Stage, Streak
 from .settling import lose, settle
 
+LINEAGE_LENGTH = 16
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Arrival:
     call: Call
     woken_at: float | None = None  # when the wake that brought it was sent
-    may_rerun: bool = False  # Celery, not a resent wake, is asking for it to run again
+    redelivered: bool = False  # Celery, and not a wake that we sent twice, asks for a run
     may_wait: bool = True
     patience: float | None = None  # an inline waiter counts as dead after this long in silence
     merge: bool = False
     min_interval: float | None = None
     quiet_seconds: float = 0
+
+    def may_repeat(self, token: str) -> bool:
+        """Whether this message may run the call again if the hold with that token is lost."""
+        # Tokens begin alike for a message and its bounces, which may have taken a hold unawares.
+        return self.redelivered or token[:LINEAGE_LENGTH] == self.call.token[:LINEAGE_LENGTH]
 
 
 class Started(NamedTuple):
@@ -50,7 +57,7 @@ def arrive(board: Board, arrival: Arrival) -> Verdict:
     if known.stage == Stage.RUNNING:
         if known.token == new.token:  # the reply to this arrival's first commit was lost
             return Started(known)
-        if arrival.may_rerun:
+        if arrival.may_repeat(known.token):
             known.rerun = known.has_message = True
             board.touch(known)
         return Skipped(None)
@@ -65,7 +72,8 @@ def _has_ended(board: Board, arrival: Arrival) -> bool:
     results = board.source.results(arrival.call.id)
     if not results:
         return arrival.woken_at is not None  # it was dropped after this wake had been sent
-    return not (arrival.may_rerun and results[max(results)] in (Result.LOST, Result.REQUEUED))
+    last = results[-1]
+    return not (last.result in (Result.LOST, Result.REQUEUED) and arrival.may_repeat(last.token))
 
 
 def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from .queue import Slots
-from .records import CLAIMING, Call, EndedStreak, Pause, Run, Stage, Standing, Streak
+from .records import CLAIMING, Call, EndedStreak, PastRun, Pause, Run, Stage, Standing, Streak
 
 CALL_FIELDS = tuple(field.name for field in fields(Call))
 _values = attrgetter(*CALL_FIELDS)
@@ -32,7 +32,7 @@ class Source(Protocol):
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
     def refusals(self, task: str, limit: int) -> Iterable[Standing]: ...
     def standing(self, task: str, lease_set: tuple[str, ...]) -> Standing | None: ...
-    def results(self, call_id: str) -> dict[int, str]: ...
+    def results(self, call_id: str) -> Sequence[PastRun]: ...  # oldest first
     def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool: ...
 
 

@@ -7,6 +7,8 @@ PARKED_CALL_BYTES = 1024 * 1024
 CURSOR_BYTES = 64 * 1024
 NAME_LENGTH = 200
 LEASES_PER_CALL = 32
+#: For at least this long after a call has ended, a redelivered message of it is recognised.
+REDELIVERY_SECONDS = 86400
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 

@@ -207,6 +207,12 @@ class Run(NamedTuple):
     error: str
 
 
+class PastRun(NamedTuple):
+    fence: int
+    result: str
+    token: str
+
+
 class EndedStreak(NamedTuple):
     streak: Streak
     how: str

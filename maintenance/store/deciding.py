@@ -14,7 +14,7 @@ from zlib import crc32
 from maintenance import celery_apps
 from maintenance.conf import config
 from maintenance.rules.board import Board
-from maintenance.rules.records import Call, Stage
+from maintenance.rules.records import Stage
 from maintenance.rules.settling import conclude
 
 from . import lines, pulse
@@ -45,11 +45,10 @@ class Desk(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Decided(Generic[T]):
-    """A committed decision. The caller owes its `board` an announcement and its `mail` a send."""
+    """A committed decision. Its board still has deferrals to announce and an outbox to send."""
 
     value: T
     board: Board
-    mail: list[tuple[Call, Parcel | None]]
 
 
 def decide(
@@ -99,7 +98,7 @@ def _attempt(
                 conclude(board)
                 if not exclusive and _involves_waiting(board):
                     raise ContentionError
-                mail = _collect_mail(session, board, parcel)
+                _store_message(session, board, parcel)
                 _keep_turn(session, board, max(turns), latches)
                 save(session, board)
                 break
@@ -110,7 +109,7 @@ def _attempt(
             )
     for run in board.runs:
         pulse.remove(session.connection, run.call.token)
-    return Decided(value, board, mail)
+    return Decided(value, board)
 
 
 def _latches_of(leases: Collection[str]) -> tuple[int, ...]:
@@ -130,20 +129,8 @@ def _keep_turn(session: Session, board: Board, last: int, locked: tuple[int, ...
         session.write(sql, board.turn, *latches)
 
 
-def _collect_mail(
-    session: Session, board: Board, parcel: Callable[[], Parcel] | None
-) -> list[tuple[Call, Parcel | None]]:
+def _store_message(session: Session, board: Board, parcel: Callable[[], Parcel] | None) -> None:
     for call in board.calls.values():
         stored = board.stored_calls.get(call.id)
         if parcel and call.has_message and not (stored and stored.has_message):
             session.insert("maintenance_message", [{"call_id": call.id, **parcel()._asdict()}])
-    if not board.outbox:
-        return []
-    ids = [call.id for call in board.outbox]
-    rows = session.select(
-        "SELECT call_id, serializer, content_type, content_encoding, body "
-        f"FROM maintenance_message WHERE call_id IN ({marks(ids)})",
-        *ids,
-    )
-    parcels = {row[0]: Parcel(*row[1:4], bytes(row[4])) for row in rows}  # type: ignore[call-arg]
-    return [(call, parcels.get(call.id)) for call in board.outbox]

@@ -84,7 +84,7 @@ def finish(
         board.load(call.leases)
         held = board.call(call.id)
         if held is None or held.stage != Stage.RUNNING or held.token != call.token:
-            results = desk.reader.results(call.id)
+            results = {run.fence: run.result for run in desk.reader.results(call.id)}
             lives_on = held is not None or max(results, default=0) > call.turn
             return Finished(results.get(call.turn, Result.LOST), lives_on)
         _end_run(desk, held, ending, spec)

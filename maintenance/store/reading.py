@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from maintenance.rules.records import WAITING, Call, Pause, Result, Stage, Standing, Streak
+from maintenance.rules.records import WAITING, Call, PastRun, Pause, Result, Stage, Standing, Streak
 
 from . import pulse
 from .rows import (
@@ -39,7 +39,9 @@ def twins_query(twin: str) -> Statement:
 
 
 def results_query(call_id: str) -> Statement:
-    return Statement("SELECT fence, result FROM maintenance_run WHERE call_id = %s", (call_id,))
+    return Statement(
+        "SELECT fence, result, token FROM maintenance_run WHERE call_id = %s", (call_id,)
+    )
 
 
 def streaks_query(tasks: Collection[str]) -> Statement:
@@ -134,8 +136,8 @@ class Reader:
         rows = self._session.select(sql, standing_id(task, lease_set))
         return standing_from(rows[0]) if rows else None
 
-    def results(self, call_id: str) -> dict[int, str]:
-        return dict(self._session.rows(results_query(call_id)))
+    def results(self, call_id: str) -> list[PastRun]:
+        return sorted(map(PastRun._make, self._session.rows(results_query(call_id))))
 
     def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool:
         return bool(

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from maintenance.rules import endings
-from maintenance.rules.records import WAITING, Block, Reason, Stage, StreakEnd
+from maintenance.rules.limits import REDELIVERY_SECONDS
+from maintenance.rules.records import WAITING, Block, Call, Reason, Stage, StreakEnd
 from maintenance.rules.settling import LONGEST_WAKE_GAP, lose
 
 from . import lines
-from .deciding import Decided, Desk, decide
+from .deciding import Decided, Desk, Parcel, decide
 from .reading import CLAIMED_CALLS, WAITING_STAGES
 from .session import Session, marks
 
@@ -125,14 +126,41 @@ def resend_soon(call_ids: Collection[str]) -> Decided[None]:
     return decide(work)
 
 
-def discard(call_ids: Collection[str]) -> None:
-    """Delete dropped calls, whose Celery state now says why."""
+def parcels(call_ids: Collection[str]) -> dict[str, Parcel]:
+    """Read after the decision: a process frozen while receiving this much would keep latches."""
+    sql = (
+        "SELECT call_id, serializer, content_type, content_encoding, body "
+        f"FROM maintenance_message WHERE call_id IN ({marks(call_ids)})"
+    )
+    rows = lines.main.run(lambda session: session.select(sql, *call_ids))
+    return {row[0]: Parcel(row[1], row[2], row[3], bytes(row[4])) for row in rows}
+
+
+def discard(calls: Collection[Call]) -> None:
+    """Be done with dropped calls, whose Celery state now says why.
+
+    One that somebody cancelled is remembered for a while, in case its message is redelivered.
+    """
+    cancelled = [call.id for call in calls if call.reason in set(StreakEnd)]
+    superseded = [call.id for call in calls if call.id not in cancelled]
 
     def work(session: Session) -> None:
-        # No latch: no decision depends on a dropped call.
-        session.delete("maintenance_message", "call_id", call_ids)
-        session.delete("maintenance_call", "id", call_ids)
-        session.flush()
+        # No latch: another sweeper may have done this, and the id may be in use again since.
+        with session.transaction():
+            sql = f"SELECT id FROM maintenance_call WHERE id IN ({marks(calls)}) AND stage = %s"
+            sql += session.dialect.row_lock
+            locked = session.select(sql, *cancelled, *superseded, Stage.DROPPED.value)
+            dropped = {call_id for (call_id,) in locked}
+            session.delete("maintenance_message", "call_id", dropped)
+            session.delete("maintenance_call", "id", dropped.intersection(superseded))
+            if remembered := dropped.intersection(cancelled):
+                until = f"{session.dialect.clock} + {REDELIVERY_SECONDS}"
+                session.write(
+                    "UPDATE maintenance_call SET has_message = NULL, wake_at = NULL, "
+                    f"deferred_since = NULL, expires_at = {until}, due_at = {until} "
+                    f"WHERE id IN ({marks(remembered)})",
+                    *remembered,
+                )
 
-    if call_ids:
+    if calls:
         lines.main.run(work)

@@ -91,6 +91,7 @@ def _save_history(session: Session, board: Board) -> None:
             "call_id": call.id,
             "task_id": call.task_id,
             "twin": call.twin,
+            "token": call.token,
             "fence": call.turn,
             "waiting_since": call.waiting_since,
             "started_at": call.started_at,

@@ -1,6 +1,7 @@
 """Reads a worker's request: which call it is, and what it would take to send it again."""
 
 import re
+import secrets
 from datetime import UTC
 from typing import Any
 
@@ -11,6 +12,7 @@ from kombu.serialization import registry as serializers  # type: ignore[attr-def
 
 from maintenance.courier import parcels, results
 from maintenance.courier.parcels import BOUNCES_HEADER, EXPIRES_HEADER, WAKE_HEADER, Contents
+from maintenance.rules.arrivals import LINEAGE_LENGTH
 from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
 from maintenance.rules.records import digest
 from maintenance.store.deciding import Parcel
@@ -68,7 +70,9 @@ class Envelope:
         )
         woken_call, _, woken_at = str(self._stamp).partition("@")
         self.woken_at = float(woken_at) if woken_call == self.call_id else None
-        self.bounces = int(bounces or 0)
+        count, _, lineage = str(bounces or 0).partition("@")
+        self.bounces = int(count)
+        self.lineage = lineage or secrets.token_hex(LINEAGE_LENGTH // 2)
         request.expires = expires or request.expires
 
         # Serialized now, because the body may change its arguments before it steps aside.
@@ -103,10 +107,8 @@ class Envelope:
         return bool(request.chain or request.chord or request.callbacks or request.group)
 
     @property
-    def may_rerun(self) -> bool:
-        """False only for a wake that is here twice because we sent it twice."""
-        redelivered = (self.request.delivery_info or {}).get("redelivered")
-        return bool(self.woken_at is None or redelivered or self.bounces or self._task.acks_late)
+    def redelivered(self) -> bool:
+        return bool((self.request.delivery_info or {}).get("redelivered"))
 
     def twin(self) -> str:
         nested = self.headers.get("headers")
@@ -132,7 +134,7 @@ class Envelope:
     def bounce(self, countdown: float) -> None:
         """Put the call back on the broker as it came, without spending a retry."""
         contents = self._contents()
-        contents.options["headers"][BOUNCES_HEADER] = self.bounces + 1
+        contents.options["headers"][BOUNCES_HEADER] = f"{self.bounces + 1}@{self.lineage}"
         contents.options["countdown"] = countdown
         route = (self._task.app, self._task.name, contents, self.serializer)
         if self.woken_at is None:

@@ -18,7 +18,7 @@ from maintenance.exceptions import LeaseLost, LeaseLostError, StoreUnavailableEr
 from maintenance.holding.guard import Guard
 from maintenance.holding.hold import Hold
 from maintenance.holding.keeper import Tenure
-from maintenance.holding.running import begin, ending_of, entered, loss_unseen, release
+from maintenance.holding.running import Body, begin, ending_of, loss_unseen, release
 from maintenance.options import LeaseNames
 from maintenance.outcomes import DeferralOutcome, announce
 from maintenance.rules.arrivals import Arrival, Skipped, Started, Verdict
@@ -51,6 +51,8 @@ class Gate:
 
     def run(self, body: Callable[[], Any]) -> Any:
         call = None
+        if self._was_superseded():
+            raise Ignore
         try:
             call = self._call(self._lease_names())
             decided, asked_at = self._arrive(call)
@@ -74,10 +76,19 @@ class Gate:
                 ignore_result=envelope.ignore_result,
             )
         else:
-            logger.info(
-                "Nothing to run for a repeated message of %r [%s].", call.task, call.task_id
-            )
+            # Spare wakes are routine. Anything else may be a sender that reuses its task ids.
+            level = logging.DEBUG if self._envelope.woken_at else logging.WARNING
+            message = "%r [%s] is not run: a call with this id is running or has ended."
+            logger.log(level, message, call.task, call.task_id)
         raise Ignore
+
+    def _was_superseded(self) -> bool:
+        """Replaced ticks and merged calls are too many to keep a row of, but their state tells."""
+        envelope = self._envelope
+        if envelope.redelivered and envelope.keeps_result and (envelope.is_tick or self._merges):
+            with suppress(Exception):  # without the backend, it is just one more tick
+                return results.is_revoked(self._task.backend, envelope.request)
+        return False
 
     def _call(self, leases: tuple[str, ...]) -> Call:
         envelope = self._envelope
@@ -93,6 +104,7 @@ class Gate:
             twin=envelope.twin() if envelope.from_beat or self._merges else "",
             expires_at=envelope.expires_at,
             worker=family.enlist(),
+            lineage=envelope.lineage,
         )
 
     @property
@@ -106,7 +118,10 @@ class Gate:
         arrival = Arrival(
             call=call,
             woken_at=envelope.woken_at,
-            may_rerun=envelope.may_rerun,
+            # Not every broker flags a redelivery, so with acks_late any wake may be one.
+            redelivered=envelope.woken_at is None
+            or envelope.redelivered
+            or bool(self._task.acks_late),
             merge=self._merges,
             min_interval=self._guard.options.min_interval,
             quiet_seconds=self._quiet_seconds,
@@ -135,11 +150,13 @@ class Gate:
     def _run(self, body: Callable[[], Any], tenure: Tenure) -> Any:
         time_slice = self._guard.options.time_slice
         hold = Hold(tenure.call, tenure, time_slice=time_slice, stopping=family.is_stopping)
+        under_hold = Body(hold)
         try:
-            with entered(hold, tenure):
+            with under_hold:
                 self._report_start()
                 value = body()
         except BaseException as error:
+            under_hold.leave()
             self._end(hold, tenure, error)
             raise
         self._end(hold, tenure, None)

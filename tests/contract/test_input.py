@@ -123,6 +123,12 @@ def test_a_bad_cursor_is_refused_and_the_last_one_kept(stage, cursor, error, mes
     assert stage.call(stage.task("sync", body)).get() == 65_534
 
 
+def thirtieth_of_february():
+    window = crontab(day_of_month=30)
+    window.month_of_year = {2}  # Celery 5.7 refuses it in the constructor, and 5.6 does not
+    return window
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -134,7 +140,7 @@ def test_a_bad_cursor_is_refused_and_the_last_one_kept(stage, cursor, error, mes
         ({"lease_ttl": timedelta(milliseconds=5)}, "at least 1 second"),
         ({"merge": "yes"}, "True or False"),
         ({"window": "0 2 * * *"}, "must be a celery.schedules.crontab"),
-        ({"window": crontab(day_of_month=30, month_of_year=2)}, "never opens"),
+        ({"window": thirtieth_of_february()}, "never opens"),
     ],
 )
 def test_a_wrong_option_names_the_task_and_the_cause(stage, options, message):

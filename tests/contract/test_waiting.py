@@ -6,9 +6,11 @@ from celery.exceptions import Reject, TaskRevokedError
 
 from maintenance import LeasedTask
 from maintenance.courier import parcels
+from maintenance.exceptions import StoreUnavailableError
 from maintenance.holding import keeper
 from maintenance.models import Call, Claim, Message, Run
 from maintenance.store import holds
+from maintenance.worker.sweeping import cancel_revoked
 
 from .stage import state, streak
 
@@ -211,3 +213,54 @@ def test_a_call_that_replaces_itself_is_no_duplicate_of_itself(stage):
     stage.work()
     assert result.get() == "zero"
     assert list(Run.objects.values_list("result", flat=True)) == ["succeeded"] * 3
+
+
+def test_a_redelivered_message_does_not_revive_a_revoked_call_or_a_replaced_tick(stage):
+    backup = stage.task("backup")
+    holder = stage.start(stage.task("sync"))
+    revoked = backup.apply_async(ignore_result=True)
+    backup.apply_async(headers={"periodic_task_name": "backup schedule"})
+    originals = stage.messages()
+    stage.work()
+    cancel_revoked([revoked.id])
+    stage.tick(backup)
+    holder.end()
+    stage.work()
+
+    for message in originals:
+        message.delivery_info["redelivered"] = True
+    stage.execute(originals)
+    assert stage.runs == ["sync", "backup"]
+    stage.pass_time(86401)
+    assert [model.objects.count() for model in (Call, Message)] == [0, 0]
+
+
+@pytest.mark.parametrize(("committed", "runs"), [(True, 1), (False, 0)])
+def test_a_bounced_wake_repeats_only_a_hold_that_it_took_itself(
+    stage, monkeypatch, committed, runs
+):
+    holder = stage.start(stage.task("sync"))
+    held = stage.expect(stage.task("backup", lease_ttl=60))
+    stage.work()
+    holder.end()
+    wake, arrive = stage.messages(), holds.arrive
+
+    def without_a_reply(*args, **kwargs):
+        if committed:
+            arrive(*args, **kwargs)
+        raise StoreUnavailableError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(holds, "arrive", without_a_reply)
+        stage.execute(wake)
+    bounced = stage.lose()
+    if not committed:  # a copy of the wake gets the hold instead, and its process dies
+        stage.run_held(held, wake)
+        die(held)
+    stage.runs.clear()
+    stage.execute(bounced)
+    stage.pass_time(61)
+    if committed:
+        held.may_end.set()
+    stage.work()
+    assert len(stage.runs) == runs

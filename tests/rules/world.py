@@ -6,7 +6,7 @@ from itertools import count
 from maintenance.rules import endings
 from maintenance.rules.arrivals import Arrival, Started, arrive
 from maintenance.rules.board import Board, copy_of
-from maintenance.rules.records import CLAIMING, Call, Kind, Pause, Result, Stage, reached
+from maintenance.rules.records import CLAIMING, Call, Kind, PastRun, Pause, Result, Stage, reached
 from maintenance.rules.settling import conclude
 
 
@@ -63,7 +63,8 @@ class Memory:
         return self.standings.get((task, lease_set))
 
     def results(self, call_id):
-        return {run.call.turn: run.result for run in self.runs if run.call.id == call_id}
+        own = [run for run in self.runs if run.call.id == call_id]
+        return [PastRun(run.call.turn, run.result, run.call.token) for run in own]
 
     def twin_succeeded(self, task, twin, started_after):
         return any(
@@ -168,7 +169,7 @@ class World:
     def _arrive(self, call, woken_at):
         runner = copy_of(call)
         runner.token = f"token{next(self._ids)}"
-        arrival = Arrival(call=runner, woken_at=woken_at, may_rerun=woken_at is None)
+        arrival = Arrival(call=runner, woken_at=woken_at, redelivered=woken_at is None)
         verdict = self.decide(lambda board: arrive(board, arrival))
         if isinstance(verdict, Started):
             self.starts.append(copy_of(verdict.call))

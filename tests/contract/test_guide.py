@@ -1,0 +1,160 @@
+"""Runs the examples of docs/guide.md and the README as they are written."""
+
+import re
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import celery
+import pytest
+from django.contrib.auth.models import Group
+
+from maintenance import Deferred, operations
+from maintenance.rules.records import Scope
+from maintenance.status import read_status
+from maintenance.testing import busy
+from maintenance.worker.discovery import guarded_in
+
+from .stage import streak
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    section.partition("\n")[0]: code
+    for section in (ROOT / "docs/guide.md").read_text().split("\n## ")
+    for code in re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+}
+STAND_INS = (
+    "dump_database sync write_export combine rebuild_index send_digest rebuild_cache replica_lag "
+    "build_report run_migrations index vacuum_tables"
+)
+
+
+class Example:
+    """One namespace, with mocks for the project's own code."""
+
+    def __init__(self, settings):
+        self._settings = settings
+        vars(self).update({name: MagicMock(name=name) for name in STAND_INS.split()})
+        vars(self).update(Tenant=Group, ProjectTask=celery.Task, __name__="guide")
+
+    def run(self, heading):
+        exec(EXAMPLES.get(heading, heading), vars(self))
+        self._settings.MAINTENANCE = getattr(self, "MAINTENANCE", {})
+        return self
+
+
+@pytest.fixture
+def example(stage, settings, monkeypatch):
+    monkeypatch.setattr(celery, "shared_task", partial(stage.app.task, shared=False, lazy=False))
+    return Example(settings)
+
+
+def test_every_example_is_run():
+    source = Path(__file__).read_text()
+    assert [heading for heading in EXAMPLES if f'.run("{heading}")' not in source] == []
+
+
+def test_the_readme(stage, example):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example.run(next(block for block in blocks if "shared_task" in block))
+    Group.objects.create(name="a")
+    with busy("heavy"):
+        results = [stage.call(example.backup), stage.call(example.sync_tenants)]
+    stage.work()
+    assert [result.state for result in results] == ["SUCCESS"] * 2
+    assert (example.dump_database.call_count, example.sync.call_count) == (1, 1)
+
+
+def test_a_shared_lease(stage, example):
+    example.run("Share a lease")
+    with busy("heavy"):
+        assert stage.call(example.backup).state == "DEFERRED"
+    stage.work()
+    example.dump_database.assert_called_once()
+
+
+def test_a_long_job(stage, example):
+    example.run("Let a long job step aside")
+    tenants = [Group.objects.create(name=name) for name in "ab"]
+    ops = operations.operator("ops")
+    example.sync.side_effect = lambda _: operations.pause(Scope.LEASE, "heavy", 60, ops)
+    result = stage.call(example.sync_tenants)
+    for _ in tenants:
+        assert result.state == "DEFERRED"
+        stage.pass_time(61)
+        stage.work()
+    assert ([call.args[0] for call in example.sync.mock_calls], result.state) == (
+        tenants,
+        "SUCCESS",
+    )
+
+
+def test_slots_and_lists(stage, example):
+    example.run("Slots, lists and names from arguments")
+    for name in ("one", "another"):
+        stage.start(stage.task(name, lease="io"))
+    with busy("tenant-1"):
+        assert stage.call(example.export, 2).state == "SUCCESS"
+        waiting = [stage.call(example.export, 1), stage.call(example.merge_tenants, [1, 2])]
+        assert [result.state for result in waiting] == ["DEFERRED"] * 2
+    stage.work()
+    assert [result.state for result in waiting] == ["SUCCESS"] * 2
+
+
+def test_a_window(stage, example):
+    example.run("Run only at night")
+    stage.pass_time(datetime.fromisoformat("2031-01-01T21:30Z").timestamp() - read_status().now)
+    assert stage.call(example.reindex).info["reason"] == "outside-window"
+    stage.pass_time(1801)
+    stage.work()
+    example.rebuild_index.assert_called_once()
+
+
+def test_two_beats_and_merging(stage, example):
+    example.run("Two beats, and bursts of the same call")
+    with busy("guide.refresh_cache"):
+        for region in ("eu", "eu", "us"):
+            stage.tick(example.hourly_digest)
+            stage.call(example.refresh_cache, region)
+    stage.work()
+    assert (example.send_digest.call_count, example.rebuild_cache.call_count) == (1, 2)
+
+
+def test_defer(stage, example):
+    example.run("Not now").replica_lag.side_effect = [99, 0]
+    assert stage.call(example.monthly_report).info["reason"] == "replica-lag"
+    stage.pass_time(61)
+    stage.work()
+    example.build_report.assert_called_once()
+
+
+def test_a_hold(example, capsys):
+    example.run("Outside Celery").run_migrations.assert_called_once()
+    with busy("heavy", by="backup"):
+        example.run(EXAMPLES["Outside Celery"].replace("wait=300", "wait=0.1"))
+    assert (capsys.readouterr().out, streak("deploy").count) == ("Blocked by backup\n", 1)
+
+
+def test_the_fence(example):
+    example.run("Guard outside writes with the fence")
+    example.publish_index()
+    example.publish_index()
+    first, second = (call.kwargs["fence"] for call in example.index.swap.mock_calls)
+    assert first < second
+
+
+def test_a_base_class_and_a_foreign_task(stage, example):
+    example.run("Your own base class, and tasks you do not own")
+    guarded = {task.name: task for task in guarded_in(stage.app)}
+    with busy("heavy"):
+        for name in ("guide.vacuum", "celery.backend_cleanup"):
+            with pytest.raises(Deferred):
+                guarded[name]()
+
+
+def test_the_tests(example):
+    example.run("Share a lease").run("Let a long job step aside").run("Test your tasks")
+    example.test_backup_waits_for_the_sync(None)
+    example.test_sync_resumes_after_every_checkpoint(None)
+    assert example.sync.call_count == 3
