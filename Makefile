@@ -44,3 +44,5 @@ lock:
 	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group newest \
 		--python-version 3.13 -o requirements/newest.txt
 	$(COMPILE) $(ARGS) --group mysql --python-version 3.11 -o requirements/mysql.txt
+	$(COMPILE) $(ARGS) --group benchmarks --constraint requirements/oldest.txt \
+		--python-version 3.11 -o requirements/benchmarks.txt

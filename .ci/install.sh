@@ -2,8 +2,8 @@
 
 install_system_packages() {
     local package missing=()
-    for package in build-essential chromium chromium-driver git libmariadb-dev pgbouncer \
-        pkg-config postgresql prometheus redis-server; do
+    for package in build-essential chromium chromium-driver faketime git libmariadb-dev \
+        pgbouncer pkg-config postgresql prometheus redis-server; do
         [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
             missing+=("$package")
     done
