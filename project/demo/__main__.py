@@ -12,13 +12,14 @@ from project.demo.services import ServiceExited, Services
 
 CELERY = ["-m", "celery", "--app=project.celery"]
 HOST = "127.0.0.1"
-USUAL_PORT = 8000
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make demo", description="Run the example site.")
-    parser.add_argument("--port", type=int, help=f"default: {USUAL_PORT}, or else any free port")
-    port = parser.parse_args().port or free_port()
+    parser.add_argument(
+        "--port", type=int, default=8000, help="if it is taken, or 0, any free port is used"
+    )
+    port = parser.parse_args().port
 
     os.environ["DJANGO_SETTINGS_MODULE"] = "project.settings"
     django.setup()
@@ -38,12 +39,13 @@ def main() -> None:
             sys.exit(str(error))
 
 
-def run(port: int) -> None:
+def run(preferred_port: int) -> None:
     from project.demo import narration, stage
 
     narration.say("Migrating, then starting a worker, beat and the admin...")
     stage.reset()
     username, password = stage.create_login()
+    port = free_port(preferred_port)
     with Services(logs=settings.DATA_DIR) as services:
         services.start("worker", [*CELERY, "worker", "--concurrency=3", "--loglevel=INFO"])
         services.start(
@@ -57,9 +59,9 @@ def run(port: int) -> None:
         narration.follow(services)
 
 
-def free_port() -> int:
+def free_port(preferred: int) -> int:
     try:
-        listener = socket.create_server((HOST, USUAL_PORT))
+        listener = socket.create_server((HOST, preferred))
     except OSError:
         listener = socket.create_server((HOST, 0))
     with listener:
