@@ -37,6 +37,8 @@ logger = logging.getLogger("maintenance")
 
 #: How long a wake waits for the DEFERRED state to be written, should this process die first.
 _QUIET_SECONDS = 5.0
+#: A stopping worker goes on consuming for up to 2 s, and would take back the call it has parked.
+_STOPPING_SECONDS = 3.0
 _LONGEST_BOUNCE_SECONDS = 60
 
 
@@ -47,7 +49,6 @@ class Gate:
         self._task, self._guard = task, guard
         self._lease_names = partial(lease_names, args, kwargs)
         self._envelope = Envelope(task, args, kwargs)
-        self._quiet_seconds = _QUIET_SECONDS if self._envelope.keeps_result else 0
 
     def run(self, body: Callable[[], Any]) -> Any:
         call = None
@@ -82,10 +83,17 @@ class Gate:
             logger.log(level, message, call.task, call.task_id)
         raise Ignore
 
+    @property
+    def _quiet_seconds(self) -> float:
+        if family.is_stopping():
+            return _STOPPING_SECONDS
+        return _QUIET_SECONDS if self._envelope.keeps_result else 0
+
     def _was_superseded(self) -> bool:
         """Replaced ticks and merged calls are too many to keep a row of, but their state tells."""
         envelope = self._envelope
-        if envelope.redelivered and envelope.keeps_result and (envelope.is_tick or self._merges):
+        again = envelope.redelivered or envelope.bounces
+        if again and envelope.keeps_result and (envelope.is_tick or self._merges):
             with suppress(Exception):  # without the backend, it is just one more tick
                 return results.is_revoked(self._task.backend, envelope.request)
         return False
@@ -189,8 +197,9 @@ class Gate:
         if parked and parked.quiet_until:
             if outcome := DeferralOutcome.among(decided.board.deferrals, call):
                 self._mark_deferred(outcome)
-            with suppress(StoreUnavailableError):
-                follow_up(holds.allow_wake(call))
+            if not family.is_stopping():
+                with suppress(StoreUnavailableError):
+                    follow_up(holds.allow_wake(call))
         raise Ignore
 
     def _mark_deferred(self, outcome: DeferralOutcome) -> None:
