@@ -1,0 +1,60 @@
+"""Once the faults have stopped, everything has to finish with no help from an operator."""
+
+import time
+
+from tests.chaos import workload
+from tests.chaos.workload import Order
+from tests.faults import redis_broker
+
+#: Longer than the longest gap between two wakes of a call that a run of faults can build up.
+_PATIENCE = 120
+_REDELIVERY_SECONDS = 5
+
+
+def drain(cluster):
+    """Return a description of each thing that is left over."""
+    cluster.stop_beat()
+    if left := _settle(cluster):
+        return left
+    # A streak rightly outlasts a run that failed or was lost. One success of each has to end it.
+    for task in (*workload.TICKS, *workload.SHARES, "drill"):
+        cluster.send(Order(f"last-{task}", task, {"repaired": True} if task == "broken" else {}))
+    return _settle(cluster) or [f"the streak of {task}" for task in cluster.site.streaks()]
+
+
+def _settle(cluster):
+    """Wait for three looks in a row to find nothing: a call may be between two places."""
+    empty_looks, least, progress_at, redelivered_at = 0, float("inf"), time.monotonic(), 0
+    while empty_looks < 3:
+        cluster.supervise()
+        left = {what: count for what, count in _leftovers(cluster).items() if count}
+        empty_looks = 0 if left else empty_looks + 1
+        now = time.monotonic()
+        if sum(left.values()) < least:
+            least, progress_at = sum(left.values()), now
+        if left and now - progress_at > _PATIENCE:
+            return [f"{count} {what}" for what, count in left.items()]
+        # Stands in for the hour that Redis takes to give up on a dead worker's messages.
+        if now - redelivered_at > _REDELIVERY_SECONDS:
+            redelivered_at = now
+            redis_broker.redeliver(cluster.redis, cluster.site)
+        time.sleep(0.3)
+    return []
+
+
+def _leftovers(cluster):
+    # Two kinds of row stay for a day: an expired hold that nobody needs, and a revoked call.
+    [(waiting, running, messages)] = cluster.query(
+        "SELECT count(*) FILTER (WHERE stage NOT IN ('running', 'dropped')),"
+        " count(*) FILTER (WHERE stage = 'running' AND held_until > date_part('epoch', now())),"
+        " (SELECT count(*) FROM maintenance_message WHERE call_id NOT IN"
+        "  (SELECT id FROM maintenance_call WHERE stage = 'running'))"
+        " FROM maintenance_call"
+    )
+    return {
+        "waiting calls": waiting,
+        "holds": running,
+        "parked messages": messages,
+        "queued messages": redis_broker.queued(cluster.redis, cluster.site),
+        "unacknowledged messages": redis_broker.unacknowledged(cluster.redis, cluster.site),
+    }

@@ -1,0 +1,162 @@
+"""The tasks of a chaos run. Only its workers and beat import this module."""
+
+import functools
+import logging
+import time
+
+from celery import shared_task, signals
+from django.dispatch import receiver
+
+from maintenance import Defer, LeasedTask, current_hold
+from maintenance.courier.parcels import BOUNCES_HEADER, WAKE_HEADER
+from maintenance.signals import task_deferred
+from tests.chaos.workload import ACKS_LATE
+from tests.harness.inside import record, wait_for_gate
+
+# Two lines for each message would cost a good part of the run's time.
+for chatty in ("celery.app.trace", "celery.worker.strategy"):
+    logging.getLogger(chatty).setLevel(logging.WARNING)
+
+
+@signals.task_prerun.connect
+def witness_arrival(task, **_):
+    request = task.request
+    record(
+        "arrived",
+        retries=request.retries,
+        resent=bool(request.get(WAKE_HEADER) or request.get(BOUNCES_HEADER)),
+        redelivered=bool(request.delivery_info.get("redelivered")),
+    )
+
+
+@signals.task_postrun.connect
+def witness_departure(state, **_):
+    record("left", state=state)
+
+
+@signals.after_task_publish.connect
+def witness_bounce(headers, **_):
+    if BOUNCES_HEADER in headers and headers["eta"]:
+        record("bounced")
+
+
+@receiver(task_deferred)
+def witness_deferral(outcome, **_):
+    if outcome.deferred_since:
+        since, latest = outcome.deferred_since.timestamp(), outcome.deferred_at.timestamp()
+        record("deferred", of=outcome.task_name, since=since, latest=latest, count=outcome.count)
+
+
+def witnessed(*leases, **options):
+    """Register a guarded task whose body tells the witness when it starts and how it ends."""
+
+    def register(function):
+        @functools.wraps(function)
+        def body(task, tenant=0, other=0, disk=0, seconds=0.02, **kwargs):
+            names = {lease.format(tenant=tenant, other=other, disk=disk) for lease in leases}
+            try:
+                record("start", leases=sorted(names), fence=current_hold().fence)
+                time.sleep(seconds)
+                function(task, **kwargs)
+                record("end", how="returned")
+            except BaseException as error:
+                record("end", how=type(error).__name__)
+                raise
+
+        del body.__wrapped__  # Celery and the lease templates must see the arguments above.
+        late = function.__name__ in ACKS_LATE
+        return shared_task(
+            base=LeasedTask,
+            bind=True,
+            name=function.__name__,
+            lease=list(leases),
+            acks_late=late,
+            reject_on_worker_lost=late,
+            **options,
+        )(body)
+
+    return register
+
+
+def work_through_units(count=8):
+    hold = current_hold()
+    for unit in range(hold.cursor or 0, count):
+        time.sleep(0.01)
+        record("unit", number=unit)
+        hold.checkpoint(unit + 1)
+
+
+@witnessed("heavy", max_wait=5)
+def backup(task):
+    """Sent by beat."""
+
+
+@witnessed("heavy", "io", max_wait=10)
+def reindex(task):
+    """Sent by beat."""
+
+
+@witnessed("tenant-{tenant}")
+def refresh(task):
+    """Seldom meets a rival."""
+
+
+@witnessed("tenant-{tenant}")
+def export(task):
+    """The same, acknowledged late."""
+
+
+@witnessed("tenant-{tenant}", "tenant-{other}")
+def transfer(task):
+    """Would deadlock if its leases were taken one by one."""
+
+
+@witnessed("io", max_wait=20)
+def download(task):
+    """Shares a lease of several slots."""
+
+
+@witnessed("disk-{disk}", "io", max_wait=30)
+def archive(task):
+    """Now and then revoked."""
+
+
+@witnessed("heavy", max_wait=20)
+def perishable(task):
+    """Expires if it has to wait."""
+
+
+@witnessed("disk-{disk}", max_retries=2)
+def flaky(task):
+    if task.request.retries < 2:
+        raise task.retry(countdown=0)
+
+
+@witnessed("disk-{disk}", throws=(OSError,))
+def broken(task, repaired=False):
+    if not repaired:
+        raise OSError("disk full")
+
+
+@witnessed("tenant-{tenant}")
+def hesitant(task):
+    hold = current_hold()
+    if not hold.cursor:
+        hold.checkpoint("asked once")
+        raise Defer("replica-lag", retry_after=0.2)
+
+
+@witnessed("heavy", max_wait=20, time_slice=0.03)
+def sync(task):
+    work_through_units()
+
+
+@witnessed("heavy", "disk-{disk}", max_wait=20, time_slice=0.03)
+def migrate(task):
+    work_through_units()
+
+
+@witnessed("drill")
+def drill(task, gate=None):
+    if gate:
+        wait_for_gate(gate)

@@ -1,0 +1,53 @@
+"""A short chaos run, and proof that its checker notices a build that breaks a promise."""
+
+import shutil
+
+import pytest
+
+from tests.chaos import faults, workload
+from tests.chaos.report import report
+from tests.chaos.run import run
+from tests.harness.environment import REPOSITORY
+
+pytestmark = [pytest.mark.servers("redis-server"), pytest.mark.timeout(600)]
+
+#: By the promise it breaks: code that is appended to modules in a copy of the package.
+SABOTAGE = {
+    "slots": {"conf.py": "Config.slots_of = lambda self, lease: 4"},
+    "fences": {"store/deciding.py": "def _keep_turn(*_): pass"},
+    "no lost call": {"rules/endings.py": "def _step_aside(board, call, _): board.remove(call)"},
+    "once": {
+        "courier/parcels.py": "def wake(*args, once=wake): once(*args); once(*args)",
+        "rules/arrivals.py": "def _has_ended(*_): return False",
+    },
+    "streaks": {"rules/streaks.py": "def _oldest_wait(*_): return None"},
+    "history": {"holding/running.py": "def ending_of(_): return Ending(Result.SUCCEEDED)"},
+}
+#: Crowds a few leases, so that a hundred calls are sure to meet each kind of sabotage.
+CROWDED = {"download": 5, "archive": 5, "hesitant": 2, "broken": 2, "flaky": 1}
+
+
+def test_short_run_breaks_no_promise(tmp_path):
+    outcome = run(seed=1, calls=2000, faults=30, kills=1, keep=tmp_path)
+    print(report(outcome))
+
+    assert list(outcome.verdict.violations) == []
+    # Or the checker would have had nothing to check.
+    assert outcome.faults.keys() == faults.SHARES.keys()
+    assert outcome.evidence.events["deferred"]
+    assert outcome.verdict.fates["parked", "ran to its end and succeeded"]
+    results = {hold.result for hold in outcome.evidence.holds}
+    assert results >= {"succeeded", "failed", "lost", "retried", "yielded", "deferred"}
+
+
+@pytest.mark.parametrize("promise", SABOTAGE)
+def test_checker_catches_a_broken_build(tmp_path, monkeypatch, promise):
+    shutil.copytree(REPOSITORY / "maintenance", tmp_path / "maintenance")
+    for module, code in SABOTAGE[promise].items():
+        with (tmp_path / "maintenance" / module).open("a") as source:
+            source.write(f"\n{code}\n")
+    monkeypatch.setattr(workload, "SHARES", CROWDED)
+
+    outcome = run(seed=1, calls=100, faults=0, env={"PYTHONPATH": f"{tmp_path}:{REPOSITORY}"})
+
+    assert promise in outcome.verdict.violations, report(outcome)

@@ -1,0 +1,57 @@
+"""What a run sends. Both the tasks and the checker go by these figures."""
+
+from typing import NamedTuple
+
+LEASE_TTL = 4
+SLOTS = {"io": 3, "disk-*": 2}
+TENANTS = 400
+DISKS = 4
+
+#: Tasks that beat sends, and the seconds between their ticks.
+TICKS = {"backup": 0.7, "reindex": 0.4}
+#: Tasks that Celery delivers again after their process has died.
+ACKS_LATE = {"export", "migrate"}
+#: Tasks whose Celery state is not stored, which parks them by a shorter path.
+IGNORE_RESULT = {"refresh"}
+#: Tasks that the run sends, and their shares of the calls.
+SHARES = {
+    "refresh": 58,
+    "export": 30,
+    "transfer": 3,
+    "download": 3,
+    "archive": 2,
+    "flaky": 1,
+    "broken": 0.5,
+    "hesitant": 0.5,
+    "perishable": 0.5,
+    "sync": 0.2,
+    "migrate": 0.2,
+}
+
+
+class Order(NamedTuple):
+    """One call to send."""
+
+    id: str
+    task: str
+    kwargs: dict
+    expires: float | None = None
+    revoke: bool = False
+
+
+def orders(random, count):
+    for number, task in enumerate(random.choices(list(SHARES), SHARES.values(), k=count)):
+        kwargs = {
+            "tenant": random.randrange(TENANTS),
+            "other": random.randrange(TENANTS),
+            "disk": random.randrange(DISKS),
+            "seconds": random.expovariate(1 / 0.004),
+        }
+        expires = random.uniform(0.5, 3) if task == "perishable" else None
+        revoke = task == "archive" and random.random() < 0.05
+        yield Order(f"call-{number}", task, kwargs, expires, revoke)
+
+
+def slots_of(lease):
+    kind, dash, _ = lease.partition("-")
+    return SLOTS.get(f"{kind}-*" if dash else lease, 1)

@@ -1,0 +1,54 @@
+"""A site's messages, as they lie in its private Redis."""
+
+import time
+
+import kombu
+import psutil
+
+
+def queued(redis, site, queue="default"):
+    """How many messages wait for a worker."""
+    with redis.client() as client:
+        return client.llen(_key(site, queue))
+
+
+def unacknowledged(redis, site):
+    """How many messages a worker, living or dead, has taken and not yet answered for."""
+    with redis.client() as client:
+        return client.hlen(f"{site.broker.prefix}:unacked")
+
+
+def redeliver(redis, site):
+    """Put those back on their queues, as kombu does once the visibility timeout has passed."""
+    options = site.settings["CELERY_BROKER_TRANSPORT_OPTIONS"] | {"visibility_timeout": 0}
+    with kombu.Connection(redis.url, transport_options=options) as connection:
+        connection.ensure_connection(max_retries=0)
+        connection.default_channel.qos.restore_visible(num=None, interval=1)
+
+
+def wait_until_empty(redis, site, queue="default"):
+    """Wait until every message has been taken, and every task that arrived has left or died."""
+
+    def empty():
+        if queued(redis, site, queue) or unacknowledged(redis, site):
+            return False
+        latest = {entry["pid"]: entry["event"] for entry in site.witness.events()}
+        return all(event == "left" or not psutil.pid_exists(pid) for pid, event in latest.items())
+
+    # Twice in a row, since a message on its way is for a moment in none of those places.
+    site.wait_until(lambda: empty() and (time.sleep(0.5) or empty()), "the broker to be empty")
+
+
+def next_message(redis, site, queue):
+    """Return the message at the head of a queue that no worker reads."""
+    with redis.client() as client:
+        return site.wait_until(lambda: client.lindex(_key(site, queue), -1), "a message")
+
+
+def put(redis, site, message, queue):
+    with redis.client() as client:
+        client.lpush(_key(site, queue), message)
+
+
+def _key(site, queue):
+    return f"{site.broker.prefix}:{site.queue(queue)}"

@@ -1,0 +1,112 @@
+"""Ways of deploying the database that break other locks."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.faults.servers import PgBouncer
+from tests.faults.steps import (
+    assert_lease_outlasts,
+    assert_ran_once,
+    finish,
+    let_pass,
+    park,
+    recorded,
+    start_holder,
+    starts,
+)
+
+pytestmark = pytest.mark.servers("redis-server")
+
+TTL = 2
+
+
+@pytest.mark.servers("pgbouncer")
+def test_pgbouncer_in_transaction_mode(make_site, postgresql):
+    with PgBouncer(postgresql) as bouncer:
+        options = {"PORT": bouncer.port, "DISABLE_SERVER_SIDE_CURSORS": True}
+        site = make_site(ttl=TTL, database_options=options)
+        site.worker(concurrency=4)
+
+        assert_lease_outlasts(site, 2 * TTL, "transactional")
+        calls = [site.send("waiter") for _ in range(20)]
+        for call in calls:
+            assert_ran_once(site, call)
+
+        turns = [
+            entry["event"] for entry in site.witness.events() if "fence" in entry or "how" in entry
+        ]
+        assert turns == ["start", "end"] * 22
+        # The next client of each server connection must find it as the server made it.
+        assert {site.call(read_timeouts) for _ in range(6)} == {("0", "0")}
+
+
+def read_timeouts():
+    from django.db import connection
+
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "SELECT current_setting('lock_timeout'),"
+            " current_setting('idle_in_transaction_session_timeout')"
+        )
+        return cursor.fetchone()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_body_that_takes_all_of_a_psycopg_pool_keeps_its_lease(make_site, pool):
+    options = {"OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}}
+    site = make_site(ttl=TTL, database_options=options)
+    site.worker(pool=pool)
+
+    assert_lease_outlasts(site, 2 * TTL, "transactional")
+
+
+def test_leases_on_an_alias_of_their_own(make_site, postgresql):
+    site, project = make_site(ttl=TTL, maintenance={"DATABASE": "leases"}), make_site()
+    site.settings["DATABASES"] = {
+        "default": project.database.settings,
+        "leases": site.database.settings,
+    }
+    site.worker()
+
+    assert_lease_outlasts(site, 2 * TTL, "transactional")
+
+    for table in ("maintenance_run", "maintenance_task", "maintenance_chore"):
+        count = f"SELECT count(*) FROM {table}"
+        assert postgresql.query(count, database=site.database.name) != [(0,)]
+        assert postgresql.query(count, database=project.database.name) == [(0,)]
+
+
+def test_worker_deployed_before_migrate_runs_its_calls_afterwards(make_site):
+    site = make_site(migrate=False)
+    worker = site.worker(concurrency=1)
+    call = park(site)
+    assert site.info(call)["reason"] == "store-unavailable"
+    assert site.task_status("waiter")["state"] == "unknown"
+    assert not starts(site, call)
+
+    site.manage("migrate")
+
+    assert_ran_once(site, call)
+    assert site.task_status("waiter")["state"] == "ok"
+    assert "Traceback" not in worker.log
+
+
+def test_sqlite_vacuum_longer_than_the_ttl_keeps_its_lease(make_site):
+    site = make_site(ttl=TTL, database_url="sqlite://")
+    site.worker()
+    holder, waiter = start_holder(site, "vacuum"), park(site)
+
+    site.open_gate("vacuum may begin")
+    site.wait_for_event("vacuuming")
+    let_pass(3 * TTL)
+    with (
+        closing(sqlite3.connect(site.database.path, timeout=0)) as database,
+        pytest.raises(sqlite3.OperationalError, match="locked"),
+    ):
+        database.execute("BEGIN IMMEDIATE")
+
+    finish(site, holder)
+    assert_ran_once(site, waiter, after=holder)
+    assert recorded(site, holder.id) == ["succeeded"]
