@@ -2,7 +2,7 @@
 
 install_system_packages() {
     local package missing=()
-    for package in build-essential chromium chromium-driver faketime git libmariadb-dev \
+    for package in build-essential chromium chromium-driver git libmariadb-dev \
         pgbouncer pkg-config postgresql prometheus redis-server; do
         [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
             missing+=("$package")

@@ -17,7 +17,16 @@ def is_kept(backend: Any, *, ignore_result: bool) -> bool:
 
 
 def mark_deferred(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
-    if not _is_final(backend, request):
+    """A process that stalls in here may resume after the call has run, so the write is conditional.
+
+    Celery has no such write. On other backends than these, a look just before has to do.
+    """
+    kind = f"{type(backend).__module__}.{type(backend).__name__}"
+    if kind in ("celery.backends.redis.RedisBackend", "celery.backends.redis.SentinelBackend"):
+        _defer_in_redis(backend, request, outcome)
+    elif kind == "django_celery_results.backends.database.DatabaseBackend":
+        _defer_in_django(backend, request, outcome)
+    elif not _is_final(backend, request):
         backend.store_result(request.id, outcome.as_dict(), DEFERRED, request=request)
 
 
@@ -37,6 +46,34 @@ def mark_dropped(backend: Any, request: Context, why: str, *, ignore_result: boo
 
 def is_revoked(backend: Any, request: Context) -> bool:
     return _state(backend, request) == states.REVOKED
+
+
+def _defer_in_redis(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
+    key = backend.get_key_for_task(request.id)
+
+    def write(pipeline: Any) -> None:
+        stored = pipeline.get(key)
+        if not (stored and backend.decode(stored)["status"] in states.READY_STATES):
+            meta = backend._get_result_meta(outcome.as_dict(), DEFERRED, None, request)
+            value = backend.encode({**meta, "task_id": request.id})
+            pipeline.multi()
+            pipeline.set(key, value, ex=backend.expires or None)
+
+    backend.client.transaction(write, key)
+
+
+def _defer_in_django(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
+    content_type, encoding, result = backend.encode_content(outcome.as_dict())
+    values = {
+        "status": DEFERRED,
+        "result": result,
+        "content_type": content_type,
+        "content_encoding": encoding,
+        "task_name": outcome.task_name,
+    }
+    rows = backend.TaskModel._default_manager
+    if not rows.get_or_create(task_id=request.id, defaults=values)[1]:
+        rows.filter(task_id=request.id).exclude(status__in=states.READY_STATES).update(**values)
 
 
 def _is_final(backend: Any, request: Context) -> bool:

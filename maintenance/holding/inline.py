@@ -171,14 +171,18 @@ def _ask(guard: Guard, arrival: Arrival) -> Tenure | DeferralOutcome:
     try:
         decided = holds.arrive(arrival, spec=guard.spec)
     except StoreUnavailableError as error:
-        outcome = DeferralOutcome(name, Reason.STORE_UNAVAILABLE)
+        outcome = DeferralOutcome(name, Reason.STORE_UNAVAILABLE.value)
         announce(outcome, error)
         return outcome
     if isinstance(decided.value, Started):
         return begin(decided, decided.value.call, asked_at)
     follow_up(decided)
     streak = decided.board.streaks.get(name)
-    return DeferralOutcome.of(name, streak) if streak else DeferralOutcome(name, Reason.LEASE_HELD)
+    return (
+        DeferralOutcome.of(name, streak)
+        if streak
+        else DeferralOutcome(name, Reason.LEASE_HELD.value)
+    )
 
 
 def _await_grant(call: Call, until: float) -> None:

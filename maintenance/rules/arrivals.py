@@ -63,6 +63,7 @@ def arrive(board: Board, arrival: Arrival) -> Verdict:
         return Skipped(None)
     if known.stage in (Stage.DROPPED, Stage.SHADOW):
         return Skipped(None)
+    streaks.recall(board, known, new.token)
     return _return(board, arrival, known)
 
 

@@ -31,6 +31,12 @@ def defer(board: Board, call: Call, block: Block) -> Streak:
     return outcome
 
 
+def recall(board: Board, call: Call, token: str) -> None:
+    """If the holder of `token` parked this call and never heard back, announce that now."""
+    if call.token == token and call.has_message and (streak := board.streak(call.task)):
+        board.deferrals.append((call, copy(streak)))
+
+
 def charge_to(streak: Streak, block: Block | None, now: float) -> None:
     """Bill the time so far to the present blocker, and from now on to `block`, if any."""
     costs = streak.costs_at(now)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from maintenance.conf import config
-from maintenance.rules import arrivals, endings
+from maintenance.rules import arrivals, endings, streaks
 from maintenance.rules.arrivals import Arrival, Verdict
 from maintenance.rules.board import copy_of
 from maintenance.rules.endings import Ending
@@ -84,6 +84,8 @@ def finish(
         board.load(call.leases)
         held = board.call(call.id)
         if held is None or held.stage != Stage.RUNNING or held.token != call.token:
+            if held and held.in_streak and ending.result in (Result.YIELDED, Result.DEFERRED):
+                streaks.recall(board, held, call.token)
             results = {run.fence: run.result for run in desk.reader.results(call.id)}
             lives_on = held is not None or max(results, default=0) > call.turn
             return Finished(results.get(call.turn, Result.LOST), lives_on)

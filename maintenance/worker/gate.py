@@ -144,7 +144,7 @@ class Gate:
     def _bounce(self, cause: Exception | None) -> None:
         """Hand the call back to the broker. Returns if that is away too: only we have the call."""
         envelope = self._envelope
-        outcome = DeferralOutcome(self._guard.spec.name, Reason.STORE_UNAVAILABLE)
+        outcome = DeferralOutcome(self._guard.spec.name, Reason.STORE_UNAVAILABLE.value)
         self._mark_deferred(outcome)
         announce(outcome, cause)
         backoff = min(2 ** min(envelope.bounces, 9), _LONGEST_BOUNCE_SECONDS)
