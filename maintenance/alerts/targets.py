@@ -64,8 +64,10 @@ class Target:
     def _apprise(self) -> Any:
         from apprise import Apprise, AppriseAsset
 
+        # With either default it would send from a thread pool, which a worker's exit waits for.
+        asset = AppriseAsset(async_mode=False, service_timeout=0)
         # In a list, or Apprise would split the URL at commas and spaces.
-        return Apprise([self._address], asset=AppriseAsset(async_mode=False))
+        return Apprise([self._address], asset=asset)
 
 
 def targets_of(notify: Iterable[str]) -> list[Target]:
