@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
+from math import inf
 from typing import Any, NamedTuple
 
 from celery import current_app
@@ -118,6 +119,8 @@ def _rhythm(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 def _cron(zone: str, *fields: str) -> Calendar:
     parsed = crontab(**dict(zip(_CRON_FIELDS, fields, strict=True)))
     window = window_from(stored_window(parsed, zone))
+    if window and window.next_minute(0) == inf:  # Celery refuses this itself only from 5.7
+        raise ValueError("its date never occurs")
     return lru_cache(maxsize=8)(window.next_minute) if window else _next_minute
 
 

@@ -119,10 +119,9 @@ def test_a_crontab_follows_its_own_time_zone(stage, backup):
     assert due() == moment("2031-01-11T22:00Z")
 
 
-def test_a_crontab_that_never_fires_is_never_due(stage, backup):
+def test_a_crontab_that_never_fires_does_not_look_healthy(stage, backup):
     add(**cron("0", "0", day_of_month="30", month_of_year="2"))
-    stage.pass_time(800 * DAY)
-    assert (state("backup"), due()) == ("new", None)
+    assert (state("backup"), due()) == ("unknown", None)
 
 
 def test_a_solar_schedule(stage, backup):
