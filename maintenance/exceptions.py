@@ -40,8 +40,8 @@ class StepAside(BaseException):
         self.successor = successor
 
 
-class LeaseLostError(Exception):
-    """`LeaseLost` as a Celery result: a worker treats other `BaseException`s as its own end."""
+class LeaseLostError(LeaseLost, Exception):
+    """`LeaseLost` outside its hold, where a worker would take a `BaseException` for its own end."""
 
 
 class StoreUnavailableError(Exception):

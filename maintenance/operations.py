@@ -59,5 +59,12 @@ def forget(task: str, by: Operator) -> int:
     return len(waiting)
 
 
+def forget_lease(task: str, lease: str, by: Operator) -> None:
+    """For a tenant that is gone: clear the task's failure, lateness or lost work on one lease."""
+    names = checked_name(task, "task name"), checked_name(lease, "lease name")
+    if not follow_up(operating.forget_lease(*names, by)):
+        raise OperationError(f"Nothing is on record against {task!r} on {lease!r}.")
+
+
 def _target(scope: Scope, name: str) -> str:
     return "" if scope == Scope.ALL else checked_name(name, f"{scope} name")

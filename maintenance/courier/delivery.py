@@ -2,14 +2,18 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any, TypeVar
 
 from celery import Celery
 from celery.app.task import Context
-from kombu.exceptions import ContentDisallowed, DecodeError, EncodeError, SerializerNotInstalled
+from kombu.exceptions import (
+    ContentDisallowed,
+    DecodeError,
+    EncodeError,
+    OperationalError,
+    SerializerNotInstalled,
+)
 
 from maintenance import celery_apps
 from maintenance.exceptions import StoreUnavailableError
@@ -48,40 +52,32 @@ def _deliver(decided: Decided[Any]) -> list[Decided[None]]:
     stored = upkeep.parcels([call.id for call in decided.board.outbox])
     # A call without one has run, or been marked, in the meantime.
     mail = [(call, stored[call.id]) for call in decided.board.outbox if call.id in stored]
-    unsent: list[str] = []
-    undecodable = []
+    unreachable: set[str] = set()
+    unsent, undecodable, marked = [], [], []
     # Wakes first: a lease is standing idle for each.
-    for call, parcel in mail:
-        if call.stage == Stage.DROPPED:
-            continue
+    for call, parcel in sorted(mail, key=lambda item: item[0].stage == Stage.DROPPED):
         try:
+            app = celery_apps.find(call.app, call.task)
             # One timeout on a dead broker is enough.
-            if unsent or not _attempt(_wake, call, parcel, decided.board.now):
+            if app is None or call.app in unreachable:
                 unsent.append(call.id)
+            elif call.stage == Stage.DROPPED:
+                _mark_dropped(app, call, parcel)
+                marked.append(call)
+            else:
+                _wake(app, call, parcel, decided.board.now)
         except _UndecodableError:
             undecodable.append(call.id)
-    dropped = ((call, parcel) for call, parcel in mail if call.stage == Stage.DROPPED)
-    marked = takewhile(lambda item: _attempt(_mark_dropped, *item), dropped)
-    upkeep.discard([call for call, _ in marked])
-
+        except Exception as error:  # each transport and backend has its own errors
+            name = type(error).__name__
+            logger.warning("Could not reach Celery for %r (%s); will try again.", call.task, name)
+            # Anything else may be this one call's trouble, and keeps its own, slower timer.
+            if isinstance(error, OperationalError | OSError):
+                unreachable.add(call.app)
+                unsent.append(call.id)
+    upkeep.discard(marked)
     later = [upkeep.resend_soon(unsent)] if unsent else []
-    if undecodable:
-        later.append(upkeep.shelve(undecodable, Reason.UNDECODABLE))
-    return later
-
-
-def _attempt(send: Callable[..., None], call: Call, *details: object) -> bool:
-    app = celery_apps.find(call.app, call.task)
-    try:
-        if app is not None:
-            send(app, call, *details)
-    except _UndecodableError:
-        raise
-    except Exception as error:  # each transport and backend has its own errors
-        name = type(error).__name__
-        logger.warning("Could not reach Celery for %r (%s); will try again.", call.task, name)
-        return False
-    return app is not None
+    return [*later, upkeep.shelve(undecodable, Reason.UNDECODABLE)] if undecodable else later
 
 
 def _wake(app: Celery, call: Call, parcel: Parcel, now: float) -> None:

@@ -37,11 +37,14 @@ def unpack(parcel: Parcel, app: Celery) -> Any:
 
 def send(app: Celery, task: str, contents: Contents, serializer: str, **options: Any) -> None:
     # Not apply_async: a project's base class may take that for a new call, as celery-once does.
+    options = {**contents.options, **options}
+    # Without a parent, Celery would name the task that happens to be sending this.
+    options["headers"] = {**options["headers"], "parent_id": options.get("parent_id")}
     app.send_task(
         task,
         contents.args,
         contents.kwargs,
-        **{**contents.options, **options},
+        **options,
         serializer=serializer,
         add_to_parent=False,
         retry=False,

@@ -1,5 +1,6 @@
 """What a body sees of its hold."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ _KEEP: Any = object()
 
 def current_hold() -> "Hold":
     """The hold that the calling code runs under."""
-    hold = active.get()
+    hold = next((link for link in chain(active.get()) if not link._ended), None)
     if hold is None:
         raise RuntimeError("current_hold() works only in a guarded task or a hold() block.")
     return hold
@@ -39,6 +40,7 @@ class Hold:
         outer: "Hold | None" = None,
         time_slice: float = 0,
         stopping: Callable[[], bool] = lambda: False,
+        progress: "Hold | None" = None,
     ) -> None:
         #: Grows with every hold of a lease. Pass it to systems that can reject an older one.
         self.fence = call.turn
@@ -49,11 +51,16 @@ class Hold:
         self._cursor: str | None = None
         # Only a message can be a continuation, and only its cursor has to outlive this process.
         self._cursor_known = self._inline = call.kind == Kind.INLINE
-        self._unsaved = False
+        self._unsaved = self._ended = False
+        self._pid = os.getpid()
+        #: The hold whose cursor this one shares: a hold() block is part of the run around it.
+        self._progress = progress
 
     @property
     def cursor(self) -> Any:
         """What this call last passed to `checkpoint`, or None."""
+        if self._progress:
+            return self._progress.cursor
         self._catch_up_in_test()
         while not self._cursor_known:
             self._raise_if_lost()
@@ -65,8 +72,11 @@ class Hold:
 
     def checkpoint(self, cursor: Any = _KEEP) -> None:
         """Record progress. The task may be parked here, to start again later with this cursor."""
-        text = None if cursor is _KEEP else _encoded(cursor)
         self._raise_if_lost()
+        if self._progress:
+            self._progress.checkpoint(cursor)
+            return
+        text = None if cursor is _KEEP else _encoded(cursor)
         if connection := lines.open_transaction():
             connection.on_commit(_CursorOnCommit(self, text))
             return

@@ -3,18 +3,27 @@
 import os
 import secrets
 import socket
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from celery import current_app
 from celery.schedules import crontab
 
 from maintenance.conf import config
 from maintenance.courier.delivery import follow_up
-from maintenance.exceptions import Defer, Deferred, StoreUnavailableError
+from maintenance.exceptions import (
+    Defer,
+    Deferred,
+    LeaseLost,
+    LeaseLostError,
+    StepAside,
+    StoreUnavailableError,
+)
 from maintenance.options import cleaned, stored_window
 from maintenance.outcomes import DeferralOutcome, announce
 from maintenance.rules.arrivals import Arrival, Started
@@ -23,6 +32,7 @@ from maintenance.rules.limits import NAME_LENGTH, checked_leases, checked_name
 from maintenance.rules.records import Call, Kind, Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import holds, lines
+from maintenance.store.deciding import Decided
 from maintenance.values import seconds
 
 from .guard import Guard
@@ -40,7 +50,6 @@ _PATIENCE_SECONDS = 5.0
 Duration = float | timedelta
 
 
-@contextmanager
 def hold(
     lease: str | Sequence[str],
     *,
@@ -51,10 +60,14 @@ def hold(
     lease_ttl: Duration | None = None,
     stale_after: Duration | None = None,
     window: crontab | None = None,
-) -> Iterator[Hold]:
+) -> AbstractContextManager[Hold]:
     """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn."""
     leases = checked_leases(lease)
-    name = checked_name("+".join(leases)[:NAME_LENGTH] if name is None else name, "name")
+    if name is None:
+        # Not the lease's name: every name stays on record, and lease names may be used just once.
+        caller = sys._getframe(1)
+        name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"[-NAME_LENGTH:]
+    name = checked_name(name, "name")
     given = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
     options = replace(
         config().defaults,
@@ -68,13 +81,20 @@ def hold(
         stale_after=cleaned("stale_after", stale_after),
         start_window=stored_window(cleaned("window", window), zone),
     )
-    with guarded(Guard(spec, options), leases, seconds(wait, "wait", zero=True)) as held:
-        yield held
+    return guarded(Guard(spec, options), leases, seconds(wait, "wait", zero=True), block=True)
 
 
 @contextmanager
-def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[Hold]:
-    outer = active.get() or _inherited()
+def guarded(
+    guard: Guard,
+    leases: tuple[str, ...],
+    wait: float = 0,
+    *,
+    block: bool = False,
+    stand_in: bool = False,
+) -> Iterator[Hold]:
+    """A `block` is part of any run around it. A `stand_in` is a test's eager send."""
+    outer = _living(active.get()) or _inherited()
     held = chain(outer)
     call = guard.call(
         f"{secrets.token_hex(16)}:0",
@@ -83,27 +103,27 @@ def guarded(guard: Guard, leases: tuple[str, ...], wait: float = 0) -> Iterator[
         kind=Kind.INLINE,
         outer_leases=tuple(sorted({name for link in held for name in link.leases})),
     )
-    if not call.leases:
-        call.turn = max(link.fence for link in held if not set(link.leases).isdisjoint(leases))
-        yield from _within(guard, call, outer)
-        return
-    if lines.open_transaction():
+    if call.leases and lines.open_transaction() and not (stand_in and lines.in_test_transaction()):
         raise RuntimeError(
             f"{guard.spec.name!r} cannot take a lease inside atomic(): the lease would be freed "
             "before the work commits. Take the lease first, or use transaction.on_commit()."
         )
     with lines.main.kept_open():
-        tenure = _acquire(guard, call, wait)
-        inner = Hold(tenure.call, tenure, outer)
-        body = Body(inner)
+        tenure = _acquire(guard, call, wait) if call.leases else None
+        if tenure is None:
+            call.turn = max(link.fence for link in held if not set(link.leases).isdisjoint(leases))
+        inner = Hold(
+            tenure.call if tenure else call, tenure, outer, progress=outer if block else None
+        )
+        body, started = Body(inner), time.monotonic()
         try:
             with body:
                 yield inner
         except BaseException as error:
             body.leave()
-            _release(guard, inner, tenure, error)
+            _end(guard, inner, error, started)
             raise
-        _release(guard, inner, tenure, None)
+        _end(guard, inner, None, started)
 
 
 def environment(held: Hold) -> dict[str, str]:
@@ -112,42 +132,31 @@ def environment(held: Hold) -> dict[str, str]:
     return {HOLD_VARIABLE: ",".join(f"{call.id}/{call.token}" for call in owners)}
 
 
+def _living(innermost: Hold | None) -> Hold | None:
+    """A copied context or a forked process can carry a hold past its end."""
+    for link in chain(innermost):
+        owners = [owner._call for owner in chain(link) if owner._tenure]
+        if not link._ended and (
+            link._pid == os.getpid() or all(_live_call(c.id, c.token) for c in owners)
+        ):
+            return link
+    return None
+
+
+def _live_call(call_id: str, token: str) -> Call | None:
+    with suppress(StoreUnavailableError):
+        return holds.live_hold(call_id, token)
+    return None
+
+
 def _inherited() -> Hold | None:
     """The live holds of the program that started this one. Ended ones count for nothing."""
     outer = None
     for reference in filter(None, os.environ.get(HOLD_VARIABLE, "").split(",")):
         call_id, _, token = reference.partition("/")
-        with suppress(StoreUnavailableError):
-            if call := holds.live_hold(call_id, token):
-                outer = Hold(replace(call, kind=Kind.INLINE), outer=outer)
+        if call := _live_call(call_id, token):
+            outer = Hold(replace(call, kind=Kind.INLINE), outer=outer)
     return outer
-
-
-def _within(guard: Guard, call: Call, outer: Hold | None) -> Iterator[Hold]:
-    """Every lease is held already, so there is nothing to ask for, only a run to put on record."""
-    inner, started = Hold(call, outer=outer), time.monotonic()
-
-    def record(error: BaseException | None) -> None:
-        outcome = None
-        # Inside atomic() the work has not committed, and may never.
-        if not lines.open_transaction():
-            with suppress(StoreUnavailableError):
-                elapsed = time.monotonic() - started
-                decided = holds.record(call, _ending(error), guard.spec, elapsed)
-                follow_up(decided)
-                outcome = DeferralOutcome.among(decided.board.deferrals, call)
-        if isinstance(error, Defer):
-            raise Deferred(outcome or DeferralOutcome(call.task, error.reason))
-
-    body = Body(inner)
-    try:
-        with body:
-            yield inner
-    except BaseException as error:
-        body.leave()
-        record(error)
-        raise
-    record(None)
 
 
 def _acquire(guard: Guard, call: Call, wait: float) -> Tenure:
@@ -193,20 +202,33 @@ def _await_grant(call: Call, until: float) -> None:
         time.sleep(max(0, until - time.monotonic()))
 
 
-def _release(guard: Guard, held: Hold, tenure: Tenure, error: BaseException | None) -> None:
-    ending = _ending(error)
-    decided = release(held, tenure, ending, guard.spec)
-    if lost := loss_unseen(ending, follow_up(decided) if decided else None):
-        raise lost
-    if isinstance(error, Defer):
-        outcome = decided and DeferralOutcome.among(decided.board.deferrals, tenure.call)
-        raise Deferred(outcome or DeferralOutcome(guard.spec.name, error.reason))
+def _end(guard: Guard, held: Hold, error: BaseException | None, started: float) -> None:
+    """Put the run on record, and raise whatever the caller should see in place of its outcome."""
+    ending, lost = _ending(held, error), error if type(error) is LeaseLost else None
+    decided: Decided[Any] | None = None
+    if held._tenure:
+        decided = release(held, held._tenure, ending, guard.spec)
+        lost = loss_unseen(ending, follow_up(decided) if decided else None) or lost
+    elif not lines.open_transaction():  # inside atomic() the work has not committed, and may never
+        with suppress(StoreUnavailableError):
+            decided = holds.record(held._call, ending, guard.spec, time.monotonic() - started)
+            follow_up(decided)
+    if lost:
+        if held._outer:
+            held._outer._raise_if_lost()
+        raise LeaseLostError(*lost.args).with_traceback(lost.__traceback__) from None
+    if ending.result == Result.DEFERRED:
+        outcome = DeferralOutcome.among(decided.board.deferrals, held._call) if decided else None
+        raise Deferred(outcome or DeferralOutcome(guard.spec.name, ending.block.reason)) from error
 
 
-def _ending(error: BaseException | None) -> Ending:
-    """In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease."""
+def _ending(held: Hold, error: BaseException | None) -> Ending:
+    # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
     if isinstance(error, SystemExit) and not error.code:
         return ending_of(None)
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Ending(Result.FAILED, type(error).__name__)
+    # These are on their way to the run around this one.
+    if isinstance(error, StepAside) or (isinstance(error, Defer) and held._progress):
+        return Ending(Result.IGNORED)
     return ending_of(error)

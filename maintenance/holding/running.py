@@ -59,6 +59,7 @@ class Body:
         self.leave()
 
     def leave(self) -> None:
+        self._hold._ended = True
         if self._hold._tenure:
             self._hold._tenure.interrupt.disarm()
         if self._hold in chain(active.get()):

@@ -12,6 +12,7 @@ from .records import WAITING, Block, Call, Kind, Reason, Result, Stage, Streak
 from .settling import lose, settle
 
 LINEAGE_LENGTH = 16
+_FIRST_LONG_GRANT = 600.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -85,7 +86,11 @@ def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:
             return Skipped("not needed: its twin ran within min_interval")
     if tick or arrival.merge:
         twins = _living_twins(board, call)
-        if waiting := _twin_to_join(call, twins):
+        places = _kept_places(board, call) if tick else []
+        if waiting := _twin_to_join(call, [*twins, *places]):
+            for place in places:
+                if place is not waiting:
+                    board.remove(place)
             if tick and not waiting.yielded:
                 _replace(board, waiting, call)
                 return _try_to_start(board, arrival, call, deferral=True)
@@ -106,7 +111,7 @@ def _return(board: Board, arrival: Arrival, call: Call) -> Verdict:
     """A wake, a duplicate message or an inline waiter's poll, for a call that waits."""
     came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
     if arrival.woken_at is not None:
-        call.grant_seconds = 2 * (board.now - arrival.woken_at)
+        _learn_delay(call, board.now - arrival.woken_at, arrival.call.grant_seconds)
     if call.stage == Stage.GRANTED:
         call.held_until = board.now + call.lease_ttl  # however late: nobody has taken it
     elif call.stage == Stage.LAPSED:
@@ -114,6 +119,13 @@ def _return(board: Board, arrival: Arrival, call: Call) -> Verdict:
     board.touch(call)
     counts = came_for_its_turn and call.kind != Kind.INLINE
     return _try_to_start(board, arrival, call, deferral=counts)
+
+
+def _learn_delay(call: Call, delay: float, at_least: float) -> None:
+    # A delay may be one outage rather than a slow queue, so a long grant has to be earned in steps.
+    growth = 4 if call.stage == Stage.LAPSED else 1
+    longest = max(_FIRST_LONG_GRANT, growth * call.grant_seconds)
+    call.grant_seconds = max(at_least, min(2 * delay, longest))
 
 
 def _try_to_start(board: Board, arrival: Arrival, call: Call, *, deferral: bool) -> Verdict:
@@ -158,7 +170,7 @@ def _start(board: Board, call: Call, runner: Call) -> None:
     call.turn, call.started_at, call.quiet_until = board.next_turn(), now, None
     call.token, call.host, call.pid = runner.token, runner.host, runner.pid
     call.worker, call.max_hold, call.lease_ttl = runner.worker, runner.max_hold, runner.lease_ttl
-    call.held_until = now + call.lease_ttl
+    call.held_until, call.grant_seconds = now + call.lease_ttl, runner.grant_seconds
 
 
 def _known_block(board: Board, call: Call) -> Block:
@@ -178,6 +190,12 @@ def _living_twins(board: Board, call: Call) -> list[Call]:
     return board.twins(call)
 
 
+def _kept_places(board: Board, tick: Call) -> list[Call]:
+    """Those of its schedule's expired ticks, whose arguments may have been others. Oldest first."""
+    places = board.with_twin(tick.series) if tick.schedule else []
+    return sorted(places, key=lambda place: place.turn)
+
+
 def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
     waiting = [twin for twin in twins if twin.stage in WAITING]
     if call.kind == Kind.TICK:
@@ -190,7 +208,7 @@ def _replace(board: Board, old: Call, tick: Call) -> None:
     """The tick takes the place of the one that waits, and its grant if it has one."""
     tick.joined_at, tick.turn, tick.reason = old.joined_at, old.turn, old.reason
     tick.deferred_since, tick.waiting_since = old.deferred_since, old.waiting_since
-    tick.grant_seconds = old.grant_seconds
+    tick.grant_seconds = max(tick.grant_seconds, old.grant_seconds)
     if old.stage in (Stage.GRANTED, Stage.ASLEEP, Stage.BACKLOG):
         board.move(tick, Stage(old.stage))
         tick.lane, tick.not_before = old.lane, old.not_before

@@ -94,9 +94,12 @@ class Board:
         self.load([lease])
         return [c for c in self.calls.values() if c.stage in CLAIMING and lease in c.leases]
 
+    def with_twin(self, twin: str) -> list[Call]:
+        self.adopt(self.source.twins(twin))
+        return [call for call in self.calls.values() if call.twin == twin]
+
     def twins(self, call: Call) -> list[Call]:
-        self.adopt(self.source.twins(call.twin))
-        return [c for c in self.calls.values() if c.twin == call.twin and c.id != call.id]
+        return [twin for twin in self.with_twin(call.twin) if twin.id != call.id]
 
     def touch(self, call: Call) -> None:
         self.touched[call.id] = call
@@ -123,6 +126,11 @@ class Board:
     def streak(self, task: str) -> Streak | None:
         self.load_streaks([task])
         return self.streaks[task]
+
+    def standing(self, task: str, lease_set: tuple[str, ...]) -> Standing:
+        key = (task, lease_set)
+        known = self.standings[key] if key in self.standings else self.source.standing(*key)
+        return known or Standing(task=task, lease_set=lease_set)
 
     def clear_standings(self, task: str) -> None:
         self.cleared_tasks.add(task)

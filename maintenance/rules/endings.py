@@ -36,16 +36,11 @@ def end_run(board: Board, call: Call, ending: Ending, spec: Spec | None = None) 
     else:
         board.remove(call)
 
-    key = (call.task, call.lease_set)
     if result == Result.SUCCEEDED:
         _clear_standing(board, call, spec)
         streaks.close(board, call.task, StreakEnd.SUCCEEDED)
-    elif result in (Result.FAILED, Result.LOST):
-        known = board.source.standing(*key) or Standing(task=call.task, lease_set=call.lease_set)
-        failure = Result.LOST if result == Result.LOST else ending.error
-        board.standings[key] = replace(
-            known, failed_at=ended_at, failure=failure, refused_since=None
-        )
+    elif result != Result.DEFERRED:
+        _note_turn(board, call, ending, ended_at)
     if shadowed:
         _release_shadows(board, call, result)
 
@@ -83,6 +78,7 @@ def expire(board: Board, call: Call) -> None:
         kept = replace(
             call, id=digest(call.id, "place"), task_id="", has_message=False, expires_at=None
         )
+        kept.twin = call.series if call.schedule else call.twin
         board.move(kept, Stage.EXPIRED)
     elif call.in_streak:
         streaks.turn_away(board, call)
@@ -107,6 +103,18 @@ def _clear_standing(board: Board, call: Call, spec: Spec | None) -> None:
         if spec and spec.stale_after
         else None
     )
+
+
+def _note_turn(board: Board, call: Call, ending: Ending, ended_at: float) -> None:
+    """The lease set has had a turn, though no success."""
+    known = board.standing(call.task, call.lease_set)
+    standing = replace(known, refused_since=None)
+    if ending.result in (Result.FAILED, Result.LOST):
+        failure = Result.LOST if ending.result == Result.LOST else ending.error
+        standing = replace(standing, failed_at=ended_at, failure=failure)
+    if standing != known:
+        worth_a_row = standing.failed_at or standing.succeeded_at
+        board.standings[call.task, call.lease_set] = standing if worth_a_row else None
 
 
 def _step_aside(board: Board, call: Call, ending: Ending) -> None:

@@ -139,6 +139,11 @@ class Call:
         return self.id.partition(":")[0]
 
     @property
+    def series(self) -> str:
+        """The half of `twin` that leaves out the arguments and the queue."""
+        return self.twin[: len(self.twin) // 2]
+
+    @property
     def deadline(self) -> float:
         return self.joined_at + self.max_wait
 

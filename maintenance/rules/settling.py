@@ -10,7 +10,7 @@ from .records import Block, Call, Reason, Result, Stage, reached
 from .window import window_from
 
 GRANT_SECONDS = 5.0
-LONGEST_WAKE_GAP = 300.0
+_LONGEST_WAKE_GAP = 1800.0
 #: An expired hold that nobody needs stays this long, so that a late renewal can still succeed.
 EXPIRED_HOLD_KEPT = 24 * 3600.0
 #: Rounds of promotion in one decision. A longer cascade is left to a sweeper.
@@ -55,9 +55,8 @@ def conclude(board: Board) -> None:
     for call in board.calls.values():
         _set_timer(board, call)
         if reached(call.wake_at, board.now) and board.can_send(call.app):
-            call.wake_at = board.now + min(
-                GRANT_SECONDS * 2 ** min(call.wakes, 9), LONGEST_WAKE_GAP
-            )
+            gap = max(call.grant_seconds, GRANT_SECONDS) * 2 ** min(call.wakes, 9)
+            call.wake_at = board.now + min(gap, _LONGEST_WAKE_GAP)
             call.wakes += 1
             board.outbox.append(call)
 
@@ -205,7 +204,9 @@ def _set_timer(board: Board, call: Call) -> None:
         moments.append(now)
     if call.stage in (Stage.READY, Stage.GRANTED):
         if block := hindrance(call, board.pauses, now):
-            moments.append(block.until)
+            # The end of any one pause can change its lane's front.
+            ends = (p.ends_at for p in board.pauses if p.covers(call.task, call.leases))
+            moments += [block.until, *ends]
         elif window := window_from(call.start_window):
             moments.append(window.next_change(now))
     call.due_at = min((m for m in moments if m is not None and m != inf), default=None)

@@ -4,7 +4,7 @@ from copy import copy
 from dataclasses import replace
 
 from .board import Board
-from .records import Block, Call, EndedStreak, Standing, Streak, StreakEnd
+from .records import Block, Call, EndedStreak, Streak, StreakEnd
 
 #: Blockers past this many are summed under one name, so a streak stays one small row.
 _NAMED_BLOCKERS = 50
@@ -57,11 +57,9 @@ def note_wait(board: Board, call: Call, until: float) -> None:
 
 def turn_away(board: Board, call: Call) -> None:
     """The call leaves without a turn. Its work counts as waiting until its lease set gets one."""
-    key = (call.task, call.lease_set)
-    known = board.standings[key] if key in board.standings else board.source.standing(*key)
-    standing = known or Standing(task=call.task, lease_set=call.lease_set)
+    standing = board.standing(call.task, call.lease_set)
     since = min(t for t in (standing.refused_since, call.waiting_since, board.now) if t is not None)
-    board.standings[key] = replace(standing, refused_since=since)
+    board.standings[call.task, call.lease_set] = replace(standing, refused_since=since)
     if streak := board.streak(call.task):
         streak.longest_wait = max(streak.longest_wait, board.now - since)
 

@@ -69,6 +69,8 @@ def arrive(
         expected.append(results_query(call.id))
     if call.twin:
         expected.append(twins_query(call.twin))
+    if call.schedule:
+        expected.append(twins_query(call.series))
     return decide(work, leases=call.lease_set, expected=expected, parcel=parcel)
 
 

@@ -106,7 +106,8 @@ def in_test_transaction() -> bool:
     blocks = connection.atomic_blocks
     return bool(
         (blocks and getattr(blocks[0], "_from_testcase", False))
-        or "cursor" in vars(connection)  # how Django's test cases forbid a database
+        # How Django's test cases forbid a database. Profilers wrap `cursor` too.
+        or type(connection.cursor).__name__ == "_DatabaseFailure"
         or (connection.vendor == "sqlite" and connection.is_in_memory_db())  # type: ignore[attr-defined]
     )
 

@@ -10,6 +10,7 @@ from maintenance.rules.settling import lose
 from . import lines
 from .deciding import Decided, Desk, decide
 from .reading import WAITING_STAGES
+from .rows import STANDING_COLUMNS, standing_from
 from .session import Session
 
 
@@ -102,6 +103,29 @@ def forget(task: str, by: Operator, detail: str) -> Decided[None]:
         desk.session.delete("maintenance_task", "name", [task])
         desk.session.delete("maintenance_schedule", "task", [task])
         note(desk.session, by, "forget", Scope.TASK, task, detail)
+
+    return decide(work)
+
+
+def forget_lease(task: str, lease: str, by: Operator) -> Decided[int]:
+    """Clear what is on record against the task's lease sets with this lease. No call is dropped."""
+
+    def work(desk: Desk) -> int:
+        board = desk.board
+        sql = f"SELECT {STANDING_COLUMNS} FROM maintenance_standing WHERE task = %s"
+        standings = map(standing_from, desk.session.select(sql, task))
+        cleared = {standing.lease_set for standing in standings if lease in standing.lease_set}
+        board.standings.update(dict.fromkeys((task, lease_set) for lease_set in cleared))
+        for place in board.adopt(
+            desk.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
+        ):
+            if lease in place.lease_set:
+                board.remove(place)
+                cleared.add(place.lease_set)
+        if cleared:
+            streaks.close(board, task, StreakEnd.FORGOTTEN)
+            note(desk.session, by, "forget", Scope.TASK, task, f"only on lease {lease}")
+        return len(cleared)
 
     return decide(work)
 

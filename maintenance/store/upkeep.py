@@ -6,7 +6,7 @@ from typing import NamedTuple
 from maintenance.rules import endings
 from maintenance.rules.limits import REDELIVERY_SECONDS
 from maintenance.rules.records import WAITING, Block, Call, Reason, Stage, StreakEnd
-from maintenance.rules.settling import LONGEST_WAKE_GAP, lose
+from maintenance.rules.settling import lose
 
 from . import lines
 from .deciding import Decided, Desk, Parcel, decide
@@ -15,6 +15,7 @@ from .session import Session, marks
 
 #: Calls per decision, so that none keeps the latches for long.
 BATCH = 100
+_SHELVED_SECONDS = 300
 
 
 class Due(NamedTuple):
@@ -112,7 +113,7 @@ def shelve(call_ids: Collection[str], reason: Reason) -> Decided[None]:
     def work(desk: Desk) -> None:
         for call in desk.board.adopt(desk.reader.calls(call_ids)):
             if call.stage in WAITING:
-                endings.put_to_sleep(desk.board, call, Block(reason), LONGEST_WAKE_GAP)
+                endings.put_to_sleep(desk.board, call, Block(reason), _SHELVED_SECONDS)
 
     return decide(work)
 

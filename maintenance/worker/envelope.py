@@ -118,7 +118,8 @@ class Envelope:
             for name, value in headers.items()
             if name != "headers" and not _TRACING_HEADER.match(name)
         )
-        return digest(self._task.name, self._task.app.main, self.queue, telling, self._arguments)
+        series = digest(self._task.name, self._task.app.main, telling)[:16]
+        return series + digest(self.queue, self._arguments)[:16]
 
     def parcel(self) -> Parcel:
         size = len(self._arguments.body)

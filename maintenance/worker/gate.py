@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery import states
 from celery.exceptions import Ignore
+from celery.utils.time import rate
 
 from maintenance.courier import results
 from maintenance.courier.delivery import follow_up
@@ -99,7 +100,7 @@ class Gate:
         return False
 
     def _call(self, leases: tuple[str, ...]) -> Call:
-        envelope = self._envelope
+        envelope, per_second = self._envelope, rate(self._task.rate_limit or "")
         return self._guard.call(
             envelope.call_id,
             leases,
@@ -113,6 +114,8 @@ class Gate:
             expires_at=envelope.expires_at,
             worker=family.enlist(),
             lineage=envelope.lineage,
+            # A wake waits for a rate limit's token like any message; a resent one spends another.
+            grant_seconds=2 / per_second if per_second else 0,
         )
 
     @property

@@ -91,6 +91,8 @@ class Sweeper:
         except Exception:
             logger.exception("Sweeping leases failed.")
             self._stop.wait(_SWEEP_SECONDS / 2)
+        finally:
+            connections.close_all()  # status and result backends open them, and nothing else would
 
     def _tend_leases(self) -> None:
         self._mind_the_worker()
@@ -122,7 +124,4 @@ class Sweeper:
     def _do_chores(self) -> None:
         known, self._chores = self._chores, None
         if known is not None:
-            try:
-                chores.run_due(known)
-            finally:
-                connections.close_all()
+            chores.run_due(known)

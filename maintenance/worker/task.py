@@ -8,7 +8,6 @@ from django.core.exceptions import ImproperlyConfigured
 
 from maintenance import celery_apps
 from maintenance.conf import Config, config
-from maintenance.exceptions import LeaseLost, LeaseLostError
 from maintenance.holding.guard import Guard
 from maintenance.holding.hold import active
 from maintenance.holding.inline import guarded
@@ -55,13 +54,10 @@ class LeasedTask(_Base):
         # A task that calls itself sees its worker's request, but is under a hold by then.
         if not (request.called_directly or request.is_eager or active.get()):
             return Gate(self, guard, lease_names, args, kwargs).run(body)
-        try:
-            with guarded(guard, lease_names(args, kwargs)):
-                return body()
-        except LeaseLost as lost:
-            if request.is_eager and not active.get():
-                raise LeaseLostError(*lost.args) from None
-            raise
+        # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
+        stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
+        with guarded(guard, lease_names(args, kwargs), stand_in=stand_in):
+            return body()
 
     def _call_unguarded(self, args: Any, kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
@@ -77,11 +73,13 @@ class LeasedTask(_Base):
 
     def _resolve(self, settings: Config) -> tuple[Guard, LeaseNames]:
         name = checked_name(self.name, "task name")
-        # Read from the class, where a function given as `lease` is not bound to the task.
+        # Read statically, so that a function given as `lease` is not bound to the task.
         declared = {
-            option: cleaned(option, getattr(type(self), option))
+            option: cleaned(
+                option, vars(self)[option] if option in vars(self) else getattr(type(self), option)
+            )
             for option in OPTION_NAMES
-            if self._declares_options and hasattr(type(self), option)
+            if self._declares_options and hasattr(self, option)
         }
         options = replace(settings.defaults, **{**declared, **settings.tasks.get(name, {})})
         lease_names = LeaseNames(name, options, self.run)

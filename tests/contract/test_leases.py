@@ -1,11 +1,13 @@
 import random
 import threading
 import time
+from functools import partial
 
 import pytest
+from celery import Task
 from django.db import connection, connections, transaction
 
-from maintenance import Deferred, LeaseLost, current_hold, hold, operations
+from maintenance import Deferred, LeasedTask, LeaseLost, current_hold, hold, operations
 from maintenance.holding import keeper
 from maintenance.models import Call, Claim, Run, Standing
 from maintenance.status import read_status
@@ -222,3 +224,42 @@ def test_a_replica_router_is_not_followed(stage, settings):
         2,
         "waiting",
     )
+
+
+def test_a_profiler_that_wraps_the_cursor_does_not_stop_renewals(monkeypatch):
+    wrapped = connections["default"]
+    monkeypatch.setattr(wrapped, "cursor", partial(wrapped.cursor), raising=False)
+    with hold("heavy", lease_ttl=1):
+        first_expiry = Call.objects.get().held_until
+        wait_until(lambda: Call.objects.get().held_until > first_expiry, "a renewal")
+
+
+def test_a_lost_hold_in_an_unguarded_task_fails_the_task_and_not_the_worker(stage):
+    def body():
+        with hold("heavy") as held:
+            operations.release("heavy", held.fence, OPS)
+            held.checkpoint()
+
+    result = stage.call(stage.task("plain", body, base=Task))
+    assert (result.state, type(result.info).__name__) == ("FAILURE", "LeaseLostError")
+
+
+def test_holds_with_no_name_share_their_callers(stage):
+    for number in range(3):
+        with hold(f"order-{number}"):
+            pass
+    (name,) = {task.name for task in read_status().tasks if task.facts.spec.app is None}
+    assert name.endswith("test_leases.test_holds_with_no_name_share_their_callers")
+
+
+def test_options_can_be_set_on_a_task_instance(stage):
+    class Backup(LeasedTask):
+        name = "backup"
+
+        def __init__(self):
+            self.lease = "heavy"
+
+        def run(self):
+            return current_hold().leases
+
+    assert stage.app.register_task(Backup())() == ("heavy",)

@@ -1,6 +1,8 @@
+import contextvars
 import threading
 
 import pytest
+from celery.exceptions import Ignore
 from django.db import connections, transaction
 
 from maintenance import Defer, Deferred, current_hold, hold
@@ -164,3 +166,42 @@ def test_an_exit_inside_a_hold_is_recorded_by_its_code(code, result):
 def test_there_is_no_current_hold_outside_one():
     with pytest.raises(RuntimeError, match="only in a guarded task"):
         current_hold()
+
+
+def test_a_copied_context_does_not_carry_a_hold_past_its_end(stage):
+    backup = stage.task("backup")
+    with hold("heavy"):
+        context = contextvars.copy_context()
+    stage.start(stage.task("sync"))
+    with pytest.raises(Deferred):
+        context.run(backup)
+
+
+@pytest.mark.parametrize("inner_lease", ["heavy", "other"])
+def test_a_hold_block_shares_the_cursor_of_its_task_and_lets_defer_through(stage, inner_lease):
+    def body():
+        with hold(inner_lease, name="inner", max_wait=1):
+            if current_hold().cursor is None:
+                current_hold().checkpoint("half")
+                raise Defer("later", retry_after=10)
+            return current_hold().cursor
+
+    result = stage.call(stage.task("sync", body))
+    stage.pass_time(11)
+    assert (result.state, streak("inner")) == ("DEFERRED", None)
+    stage.work()
+    assert result.get() == "half"
+
+
+def test_any_turn_ends_the_wait_of_work_that_was_turned_away(stage):
+    def body():
+        raise Ignore
+
+    backup = stage.task("backup", body, max_wait=60)
+    holder = stage.start(stage.task("sync"))
+    with pytest.raises(Deferred):
+        backup()
+    holder.end()
+    stage.call(backup)
+    stage.pass_time(61)
+    assert state("backup") == "waiting"

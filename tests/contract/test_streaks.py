@@ -213,3 +213,14 @@ def test_the_row_tells_the_time_whatever_the_time_zone(stage, outcomes, settings
     since = streak("backup").deferred_since
     assert (timezone.now() - since).total_seconds() == about(0)
     assert since.astimezone(UTC) == outcomes[0].deferred_since
+
+
+def test_forgetting_one_lease_clears_its_failure_and_drops_no_call(stage):
+    sync = stage.task("sync", lambda tenant: 1 / tenant, lease="tenant-{tenant}")
+    stage.call(sync, 0)
+    stage.start(stage.task("import", lease="tenant-2"))
+    waiting = stage.call(sync, 2)
+    operations.forget_lease("sync", "tenant-0", operations.operator("ops"))
+    assert (state("sync"), waiting.state) == ("waiting", "DEFERRED")
+    with pytest.raises(operations.OperationError, match="Nothing is on record"):
+        operations.forget_lease("sync", "tenant-0", operations.operator("ops"))

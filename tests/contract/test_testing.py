@@ -12,7 +12,7 @@ from maintenance import Deferred, LeasedTask, current_hold
 from maintenance.models import Call, Deferral, Run
 from maintenance.testing import busy, captured_deferrals, run_yielding
 
-app = Celery("users-tests", set_as_current=False, fixups=[], broker="unreachable://")
+app = Celery("users-tests", set_as_current=False, fixups=[], broker="memory://")
 app.close()  # keeps its tasks out of other tests' status
 guarded = {"base": LeasedTask, "lease": "heavy", "shared": False}
 
@@ -51,6 +51,12 @@ class OrdinaryTestCase(TestCase):
 
     def test_2_it_left_no_rows(self):
         assert [model.objects.count() for model in (Run, Call, Deferral)] == [0, 0, 0]
+
+    def test_an_eager_delay_inside_atomic_works_as_a_real_one_would(self):
+        app.conf.task_always_eager = True
+        self.addCleanup(setattr, app.conf, "task_always_eager", False)
+        with transaction.atomic():
+            assert backup.delay().get() == "made by the task"
 
     def test_the_tests_own_atomic_block_still_counts(self):
         with transaction.atomic(), pytest.raises(RuntimeError, match="inside atomic"):

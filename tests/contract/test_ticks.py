@@ -112,3 +112,16 @@ def test_ordinary_calls_merge_only_when_asked_and_never_out_of_a_canvas(stage, m
     assert (first.state, linked.state) == ("SUCCESS", "SUCCESS")
     if merge:
         assert [str(result.info) for result in later] == [f"merged into {first.id}"] * 2
+
+
+def test_an_expired_ticks_place_goes_to_its_schedules_next_tick_but_not_to_another_tenants(stage):
+    backup = stage.task("backup", max_wait=60)
+    holder = stage.start(stage.task("sync"))
+    for day in ("monday", "tuesday"):
+        stage.tick(backup, day, expires=30)
+    stage.pass_time(100)
+    holder.end()
+    stage.tick(backup, "tuesday", headers={"tenant": "b"})
+    assert state("backup") == "starved"
+    stage.tick(backup, "wednesday")
+    assert (state("backup"), Call.objects.count()) == ("ok", 0)

@@ -264,3 +264,47 @@ def test_a_bounced_wake_repeats_only_a_hold_that_it_took_itself(
         held.may_end.set()
     stage.work()
     assert len(stage.runs) == runs
+
+
+def test_a_wake_that_cannot_be_sent_holds_up_no_other(new_stage):
+    stage = new_stage(task_create_missing_queues=False)
+    stage.app.amqp.queues.add("retired-" + stage.queue)
+    holder = stage.start(stage.task("sync", lease=["a", "b"]))
+    stage.call(stage.task("stranded", lease="a", max_wait=1), queue="retired-" + stage.queue)
+    result = stage.call(stage.task("backup", lease="b"))
+    del stage.app.amqp.queues["retired-" + stage.queue]
+    holder.end()
+    stage.work()
+    assert result.state == "SUCCESS"
+
+
+def test_one_long_outage_does_not_earn_a_grant_of_hours(stage):
+    holder = stage.start(stage.task("sync"))
+    stage.call(stage.task("orphan", max_wait=1))
+    holder.end()
+    oldest_wake = stage.lose()
+    stage.pass_time(8 * 3600)
+    stage.lose()
+    holder = stage.start(stage.app.tasks["sync"])
+    stage.execute(oldest_wake)
+    backup = stage.call(stage.task("backup"))
+    holder.end()
+    stage.lose()
+    stage.pass_time(601)
+    assert backup.id in [message.headers["id"] for message in stage.messages()]
+
+
+def test_a_rate_limited_call_is_not_woken_again_while_it_waits_for_its_token(stage):
+    holder = stage.start(stage.task("sync"))
+    stage.call(stage.task("backup", rate_limit="1/m"))
+    holder.end()
+    stage.pass_time(61)
+    assert (len(stage.messages()), streak("backup").reason) == (1, "lease-held")
+
+
+def test_a_woken_call_is_no_child_of_the_task_that_woke_it(stage):
+    holder = stage.start(stage.task("sync"))
+    result = stage.call(stage.task("backup"))
+    holder.end()
+    (wake,) = stage.messages()
+    assert (wake.headers["parent_id"], wake.headers["root_id"]) == (None, result.id)

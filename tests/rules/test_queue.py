@@ -91,3 +91,14 @@ def test_a_decision_reads_as_many_calls_behind_a_thousand_as_behind_ten(leases):
         return world.memory.calls_read
 
     assert calls_read(1000) == calls_read(10)
+
+
+def test_the_backlog_moves_up_when_the_shorter_of_two_pauses_ends():
+    world = World()
+    world.pause(Scope.LEASE, "io", 600)
+    world.pause(Scope.LEASE, "tenant-1", 86400)
+    for _ in range(3):
+        world.send("sync", ["io", "tenant-1"])
+    other = world.send("sync", ["io", "tenant-2"])
+    world.advance(600)
+    assert world.memory.stored[other.id].stage == Stage.GRANTED
