@@ -1,0 +1,57 @@
+"""The admin's pages. They are on Django's default site; `register` adds them to another."""
+
+from django.contrib import admin
+
+from maintenance.models import Action, Deferral, Lease, Task
+from maintenance.rules.records import Scope
+
+from . import actions
+from .base import StatusAdmin
+from .leases import lease_list, lease_page
+from .log import action_list
+from .overview import streak_list, task_list
+from .task_page import task_page
+
+__all__ = ["register"]
+
+
+class TaskAdmin(StatusAdmin):
+    pages = {
+        "changelist": task_list,
+        "detail": task_page,
+        "run": actions.run(Scope.TASK),
+        "pause": actions.pause(Scope.TASK),
+        "resume": actions.resume(Scope.TASK),
+        "forget": actions.forget(Scope.TASK),
+        "pause_all": actions.pause(Scope.ALL),
+        "resume_all": actions.resume(Scope.ALL),
+    }
+
+
+class StreakAdmin(StatusAdmin):
+    pages = {"changelist": streak_list}
+
+
+class LeaseAdmin(StatusAdmin):
+    pages = {
+        "changelist": lease_list,
+        "detail": lease_page,
+        "pause": actions.pause(Scope.LEASE),
+        "resume": actions.resume(Scope.LEASE),
+        "release": actions.release(Scope.LEASE),
+    }
+
+
+class ActionAdmin(StatusAdmin):
+    pages = {"changelist": action_list}
+
+
+def register(site: admin.AdminSite) -> None:
+    """Add every page to `site`. They link to each other, so they come together."""
+    site.register(Task, TaskAdmin)
+    site.register(Deferral, StreakAdmin)
+    site.register(Lease, LeaseAdmin)
+    site.register(Action, ActionAdmin)
+
+
+register(admin.site)

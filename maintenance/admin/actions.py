@@ -1,0 +1,242 @@
+"""The pages that confirm an operator's action, and carry it out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+
+from django.contrib import messages
+from django.core.exceptions import PermissionDenied
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+
+from maintenance import manual_runs, operations
+from maintenance.diagnosis import describe_holder, describe_pause
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.operations import OperationError
+from maintenance.rules.records import Scope
+from maintenance.status import Status, TaskStatus
+from maintenance.store.operating import Operator
+from maintenance.templatetags.maintenance_admin import label, page_url
+from maintenance.wording import duration, plural, printable
+
+from .base import Page, StatusAdmin, name_in
+from .forms import PauseForm, ReasonForm, RunForm
+from .leases import lease_named
+
+_MOST_HOLDS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proposal:
+    title: str
+    button: str
+    explanation: list[str]
+    form: ReasonForm
+    #: Takes the form's values, and returns what to tell the operator.
+    perform: Callable[[dict[str, Any], Operator], str]
+    warning: str = ""
+    returns_to_list: bool = False
+
+
+Proposer = Callable[[HttpRequest, Status, Scope, str], Proposal]
+
+
+def _action(permission: str) -> Callable[[Proposer], Callable[[Scope], Page]]:
+    """Makes a page for each scope. A proposer raises `OperationError` to refuse."""
+
+    def decorate(propose: Proposer) -> Callable[[Scope], Page]:
+        def page_for(scope: Scope) -> Page:
+            @wraps(propose)
+            def page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
+                if not request.user.has_perm(f"maintenance.{permission}"):
+                    raise PermissionDenied
+                return _confirm(admin, request, status, scope, propose)
+
+            return page
+
+        return page_for
+
+    return decorate
+
+
+def _confirm(
+    admin: StatusAdmin, request: HttpRequest, status: Status, scope: Scope, propose: Proposer
+) -> HttpResponse:
+    name = "" if scope == Scope.ALL else name_in(request)
+    listing = page_url(request, f"{admin.opts.model_name}_changelist")
+    back = page_url(request, f"{scope}_detail", name=name) if name else listing
+    try:
+        proposal = propose(request, status, scope, name)
+    except OperationError as refusal:
+        admin.message_user(request, printable(refusal), messages.ERROR)
+        return HttpResponseRedirect(back)
+
+    form = proposal.form
+    if form.is_valid():
+        try:
+            by = operations.operator(request.user.get_username(), form.cleaned_data["reason"])
+            outcome = proposal.perform(form.cleaned_data, by)
+        except (OperationError, ValueError) as refusal:
+            form.add_error(None, printable(refusal))
+        except StoreUnavailableError as error:
+            advice = "Look at the operator actions to see whether this took effect."
+            form.add_error(None, f"The lease database did not answer ({error}). {advice}")
+        else:
+            admin.message_user(request, outcome, messages.SUCCESS)
+            return HttpResponseRedirect(listing if proposal.returns_to_list else back)
+    return admin.render(
+        request, status, "confirm", title=proposal.title, proposal=proposal, name=name, back=back
+    )
+
+
+@_action("run_task")
+def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    timetables = _task(status, name).facts.timetables
+    needs_arguments = not manual_runs.takes(manual_runs.sendable(name))
+    if needs_arguments and not timetables:
+        raise OperationError("This task needs arguments, and has no schedule to take them from.")
+
+    def perform(values: dict[str, Any], by: Operator) -> str:
+        call_id = manual_runs.run_now(name, by, values.get("schedule"))
+        return f"Sent {label(name)} as call {call_id}. It starts when it gets its lease."
+
+    return Proposal(
+        title=f"Run {label(name)} now",
+        button="Send the task",
+        explanation=[
+            (
+                "This sends one call. It waits its turn for the lease like any other, and for a pause "
+                "or window to allow it. The schedule is not affected."
+            )
+        ],
+        form=RunForm(_data(request), timetables, needs_arguments=needs_arguments),
+        perform=perform,
+    )
+
+
+@_action("pause_task")
+def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    now, what = status.now or 0, _target(scope, name)
+    if scope == Scope.TASK:
+        _task(status, name)
+    holds = [
+        describe_holder(lease.name, call, now)
+        for lease in status.leases
+        for call in lease.holders
+        if name == {Scope.TASK: call.task, Scope.LEASE: lease.name, Scope.ALL: ""}[scope]
+    ]
+    earlier = _pauses(status, scope, name)
+
+    def perform(values: dict[str, Any], by: Operator) -> str:
+        operations.pause(scope, name, values["length"], by)
+        return f"Paused {what} for {duration(values['length'])}."
+
+    return Proposal(
+        title=f"Pause {what}",
+        button="Pause",
+        explanation=[
+            (
+                "Nothing new starts until the pause ends. Running work finishes, or steps aside at its "
+                "next checkpoint. Calls that arrive meanwhile wait, and their streaks keep counting."
+            ),
+            *(f"{sentence} This pause replaces that one." for sentence in earlier),
+            *holds[:_MOST_HOLDS],
+        ],
+        form=PauseForm(_data(request)),
+        perform=perform,
+    )
+
+
+@_action("resume_task")
+def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    what = _target(scope, name)
+    if not (pauses := _pauses(status, scope, name)):
+        raise OperationError(f"There is no pause of {what}.")
+
+    def perform(values: dict[str, Any], by: Operator) -> str:
+        operations.resume(scope, name, by)
+        return f"Resumed {what}."
+
+    return Proposal(
+        title=f"Resume {what}",
+        button="Resume",
+        explanation=[*pauses, "Resuming ends that pause now, and wakes the calls that wait."],
+        form=ReasonForm(_data(request)),
+        perform=perform,
+    )
+
+
+@_action("release_lease")
+def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    holders = lease_named(status, name).holders
+    held = next((call for call in holders if str(call.turn) == request.GET.get("fence")), None)
+    if held is None:
+        raise OperationError(
+            "That hold has ended, or the lease has another holder now. Nothing was released."
+        )
+
+    def perform(values: dict[str, Any], by: Operator) -> str:
+        operations.release(name, held.turn, by)
+        where = printable(f"{held.task} on {held.host}")
+        return f"Released hold {held.turn} of {label(name)}. {where} may still be running."
+
+    others = ", ".join(f"`{lease}`" for lease in held.leases if lease != name)
+    return Proposal(
+        title=f"Force release {label(name)}",
+        button=f"Release hold {held.turn}",
+        explanation=[
+            describe_holder(name, held, status.now or 0),
+            (
+                f"This ends hold {held.turn} (process {held.pid}) and no other. Its run is recorded as "
+                "lost, and the next waiter starts at once."
+            ),
+            *([f"It also frees {others}, which the same run holds."] if others else []),
+        ],
+        warning="The work may still be running, and can overlap the next holder. It is told to "
+        "stop when it next renews its lease, which a frozen process does not do.",
+        form=ReasonForm(_data(request)),
+        perform=perform,
+    )
+
+
+@_action("forget_task")
+def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    waiting = sum(wait.calls for wait in _task(status, name).facts.waits)
+
+    def perform(values: dict[str, Any], by: Operator) -> str:
+        return f"Forgot {label(name)}, and dropped {plural(operations.forget(name, by), 'call')}."
+
+    return Proposal(
+        title=f"Forget {label(name)}",
+        button="Forget",
+        explanation=[
+            (
+                "This is for a task that was renamed or removed. It ends the task's streak and clears "
+                "its state. Its history stays, and a running call is left to finish."
+            ),
+            "A task that is still in the code comes back as new.",
+        ],
+        warning=f"This drops {plural(waiting, 'waiting call')} for good." if waiting else "",
+        form=ReasonForm(_data(request)),
+        perform=perform,
+        returns_to_list=True,
+    )
+
+
+def _data(request: HttpRequest) -> Any:
+    return request.POST if request.method == "POST" else None
+
+
+def _task(status: Status, name: str) -> TaskStatus:
+    if task := status.task(name):
+        return task
+    raise Http404("No guarded task has this name.")
+
+
+def _target(scope: Scope, name: str) -> str:
+    return "everything" if scope == Scope.ALL else f"the {scope} {label(name)}"
+
+
+def _pauses(status: Status, scope: Scope, name: str) -> list[str]:
+    own = (pause for pause in status.pauses if (pause.scope, pause.name) == (scope, name))
+    return [describe_pause(pause, status.now or 0) for pause in own]

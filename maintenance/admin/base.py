@@ -1,0 +1,97 @@
+"""What every page shares: its permission, its one reading of the status, and its frame."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.db import Error, connections, transaction
+from django.http import Http404, HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path
+
+from maintenance.rules.limits import checked_name
+from maintenance.status import Status, read_status
+
+if TYPE_CHECKING:
+    _ModelAdmin = admin.ModelAdmin[Any]
+else:
+    _ModelAdmin = admin.ModelAdmin
+
+Page = Callable[["StatusAdmin", HttpRequest, Status], HttpResponse]
+
+
+class StatusAdmin(_ModelAdmin):
+    """Pages that show the status. They take the place of the admin's forms for editing rows."""
+
+    #: By name. "changelist" is the one that the admin's index links to.
+    pages: dict[str, Page]
+
+    def has_view_permission(self, request: HttpRequest, obj: object = None) -> bool:
+        return request.user.has_perm("maintenance.view_task")
+
+    def has_module_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: object = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: object = None) -> bool:
+        return False
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            path(
+                "" if name == "changelist" else f"{name}/",
+                self._view(page),
+                name=f"maintenance_{self.opts.model_name}_{name}",
+            )
+            for name, page in self.pages.items()
+        ]
+
+    def render(
+        self, request: HttpRequest, status: Status, template: str, **context: Any
+    ) -> TemplateResponse:
+        frame = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "title": str(self.opts.verbose_name_plural).capitalize(),
+            "status": status,
+            "now": status.now,
+            # Without this, Django's list template adds a style element that a CSP would refuse.
+            "actions_on_top": True,
+        }
+        return TemplateResponse(request, f"admin/maintenance/{template}.html", frame | context)
+
+    def _view(self, page: Page) -> Callable[[HttpRequest], HttpResponse]:
+        def view(request: HttpRequest) -> HttpResponse:
+            if not self.has_view_permission(request):
+                raise PermissionDenied
+            request.current_app = self.admin_site.name
+            status = read_status()
+            error = status.error
+            if status.now is not None:
+                try:
+                    return page(self, request, status)
+                except Error as failure:
+                    error = str(failure).strip().partition("\n")[0]
+            response = self.render(request, status, "unknown", error=error)
+            response.status_code = 503
+            return response
+
+        wrapped = self.admin_site.admin_view(view)
+        # On SQLite, a request's transaction would block the connection that lease writes use.
+        for alias in connections:
+            wrapped = transaction.non_atomic_requests(alias)(wrapped)
+        return wrapped
+
+
+def name_in(request: HttpRequest) -> str:
+    """The task or lease that the page is about."""
+    try:
+        return checked_name(request.GET.get("name", ""), "name")
+    except ValueError as error:
+        raise Http404(str(error)) from None

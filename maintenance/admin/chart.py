@@ -1,0 +1,168 @@
+"""Lays a timeline out as bars. Positions are percentages, so the picture fits any width."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.utils import timezone
+from django.utils.html import format_html_join
+
+from maintenance.rules.records import Pause
+from maintenance.templatetags.maintenance_admin import exact_time
+from maintenance.timeline import OTHERS, Held, Lane, Timeline, Waited, busy_quarters
+from maintenance.values import utc
+from maintenance.wording import duration, plural, printable
+
+
+class Period(NamedTuple):
+    title: str
+    seconds: int
+    tick_seconds: int
+    tick_format: str
+
+
+PERIODS = {
+    "minutes": Period("5 minutes", 300, 60, "%H:%M"),
+    "hour": Period("Hour", 3600, 600, "%H:%M"),
+    "day": Period("Day", 86400, 3 * 3600, "%H:%M"),
+    "week": Period("Week", 7 * 86400, 86400, "%a %d"),
+}
+#: As shares of the picture's width.
+_NARROWEST_BAR = 0.0015
+_NARROWEST_CAPTIONED = 0.2
+_TICK_MARGIN = 0.03
+
+
+class Bar(NamedTuple):
+    kind: str  # its CSS classes
+    x: str
+    width: str
+    title: str
+
+
+class Mark(NamedTuple):
+    x: str
+    text: str
+
+
+class Row(NamedTuple):
+    lane: Lane
+    colour: str
+    waits: str  # SVG
+    holds: str
+    caption: Mark | None
+
+
+class Chart(NamedTuple):
+    rows: list[Row]
+    pauses: str  # SVG
+    ticks: list[Mark]
+    zone: str
+    unnamed: int
+    runs: int
+    utilisation: str
+
+
+def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
+    scale = _Scale(timeline.start, timeline.end)
+    # By name, so that a task keeps its colour when the order of the lanes changes.
+    colours = sorted(lane.task for lane in timeline.lanes if lane.task != OTHERS)
+    rows = [
+        Row(
+            lane,
+            "others" if lane.task == OTHERS else str(colours.index(lane.task)),
+            _svg(_wait_bars(scale, lane)),
+            _svg(_hold_bar(scale, lane.task or "others", held) for held in lane.holds),
+            _caption(scale, lane.waits),
+        )
+        for lane in timeline.lanes
+    ]
+    held = sum(lane.held for lane in timeline.lanes)
+    return Chart(
+        rows,
+        _svg(_pause_bar(scale, pause) for pause in timeline.pauses),
+        list(_ticks(scale, period)),
+        timezone.get_current_timezone_name(),
+        timeline.unnamed,
+        sum(lane.runs for lane in timeline.lanes),
+        f"{held / (period.seconds * slots):.0%}",
+    )
+
+
+class _Scale(NamedTuple):
+    start: float
+    end: float
+
+    def share(self, moment: float) -> float:
+        return min(1, max(0, (moment - self.start) / (self.end - self.start)))
+
+    def bar(self, kind: str, start: float, end: float, title: str) -> Bar:
+        left = min(self.share(start), 1 - _NARROWEST_BAR)
+        width = max(self.share(end) - left, _NARROWEST_BAR)
+        return Bar(kind, f"{left:.3%}", f"{width:.3%}", title)
+
+
+def _svg(bars: Iterator[Bar]) -> str:
+    """Not in the template, which would take several times as long over thousands of bars."""
+    rect = '<rect class="{}" x="{}" width="{}" height="100%"><title>{}</title></rect>'
+    return format_html_join("", rect, bars)
+
+
+def _hold_bar(scale: _Scale, task: str, held: Held) -> Bar:
+    parts = [f"{printable(task)} held it for {duration(held.seconds)}"]
+    if held.runs > 1:
+        parts.append(f"in {plural(held.runs, 'run')}")
+    parts.append(f"from {exact_time(held.start)}")
+    if held.failures:
+        parts.append(f"({held.failures:,} failed or lost)")
+    if held.ongoing:
+        parts.append("and still does")
+    kind = f"held busy-{busy_quarters(held)}{' failed' if held.failures else ''}"
+    return scale.bar(kind, held.start, held.end, " ".join(parts))
+
+
+def _wait_bars(scale: _Scale, lane: Lane) -> Iterator[Bar]:
+    for streak in lane.streaks:
+        title = f"A streak of {duration(streak.end - streak.start)} from {exact_time(streak.start)}"
+        kind = "streak too-long" if streak.too_long else "streak"
+        yield scale.bar(kind, streak.start, streak.end, title)
+    for wait in lane.waits:
+        title = f"{_describe(wait)} from {exact_time(wait.start)}"
+        yield scale.bar("waited", wait.start, wait.end, title)
+        if wait.too_long:
+            yield scale.bar("waited too-long", wait.start + wait.limit, wait.end, title)
+
+
+def _pause_bar(scale: _Scale, pause: Pause) -> Bar:
+    title = f"Paused by {pause.actor} from {exact_time(pause.starts_at)}: {pause.reason}"
+    return scale.bar("paused", pause.starts_at, pause.ends_at, printable(title))
+
+
+def _caption(scale: _Scale, waits: list[Waited]) -> Mark | None:
+    """Words on the worst wait that is past its limit, if its bar has room for them."""
+    worst = max((w for w in waits if w.too_long), key=lambda wait: wait.longest, default=None)
+    if worst is None:
+        return None
+    left, right = scale.share(worst.start + worst.limit), scale.share(worst.end)
+    if right - left < _NARROWEST_CAPTIONED:
+        return None
+    return Mark(f"{(left + right) / 2:.3%}", _describe(worst))
+
+
+def _describe(wait: Waited) -> str:
+    several = wait.end - wait.start > wait.longest + 1
+    verb = "Waits of up to" if several else "Waiting for" if wait.ongoing else "Waited"
+    return f"{verb} {duration(wait.longest)} (limit {duration(wait.limit)})"
+
+
+def _ticks(scale: _Scale, period: Period) -> Iterator[Mark]:
+    """At round times of the wall clock."""
+    local = utc(scale.start).astimezone(timezone.get_current_timezone())
+    midnight = local.replace(hour=0, minute=0, second=0, microsecond=0)
+    step = timedelta(seconds=period.tick_seconds)
+    tick = midnight + (local - midnight) // step * step
+    while tick.timestamp() < scale.end:
+        share = scale.share(tick.timestamp())
+        if _TICK_MARGIN < share < 1 - _TICK_MARGIN:
+            yield Mark(f"{share:.3%}", tick.strftime(period.tick_format))
+        tick += step

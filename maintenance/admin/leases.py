@@ -1,0 +1,95 @@
+"""The list of leases, and each one's page with its timeline."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from django.http import HttpRequest, HttpResponse
+
+from maintenance.conf import config
+from maintenance.models import Action
+from maintenance.rules.records import Call, Reason, Scope, Stage
+from maintenance.rules.states import waits_of
+from maintenance.status import LeaseStatus, Status
+from maintenance.templatetags.maintenance_admin import label
+from maintenance.timeline import read_timeline
+
+from .base import StatusAdmin, name_in
+from .chart import PERIODS, draw
+from .listing import Filter, Listing, filtered, searched
+from .log import latest_actions
+
+_MOST_WAITERS = 50
+
+
+class Waiter(NamedTuple):
+    position: int
+    call: Call
+    reason: str
+    blocked_by: str
+
+
+def lease_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
+    states = Counter(lease.state for lease in status.leases)
+    options = {state: f"{state} ({count:,})" for state, count in states.items()}
+    rows = searched(request, status.leases, _texts)
+    rows = filtered(request, rows, "state", lambda lease: [lease.state])
+    listing = Listing(admin, request, rows, len(status.leases), [Filter("state", options)])
+    return admin.render(request, status, "leases", cl=listing)
+
+
+def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
+    lease = lease_named(status, name_in(request))
+    period = request.GET.get("period", "")
+    if period not in PERIODS:
+        period = _period_of_longest_wait(status, lease.name)
+    timeline = read_timeline(status, lease.name, PERIODS[period].seconds)
+    queue = queue_of(status, lease)[:_MOST_WAITERS]
+    return admin.render(
+        request,
+        status,
+        "lease",
+        title=label(lease.name),
+        lease=lease,
+        holds=[(lease.name, call) for call in lease.holders],
+        queue=queue,
+        unlisted=lease.waiting - len(queue),
+        periods=PERIODS,
+        period=period,
+        chart=draw(timeline, PERIODS[period], lease.slots),
+        actions=latest_actions(Action.objects.filter(scope=str(Scope.LEASE), name=lease.name)),
+    )
+
+
+def lease_named(status: Status, name: str) -> LeaseStatus:
+    """The status lists no lease that is filled from arguments and is not in use."""
+    pauses = [pause for pause in status.pauses if pause.scope == Scope.ALL]
+    idle = LeaseStatus(
+        name, config().slots_of(name), "paused" if pauses else "free", [], [], 0, pauses
+    )
+    return next((lease for lease in status.leases if lease.name == name), idle)
+
+
+def queue_of(status: Status, lease: LeaseStatus) -> list[Waiter]:
+    def why(call: Call) -> tuple[str, str]:
+        if call.stage == Stage.LAPSED:
+            return Reason.NO_WORKER, ""
+        if call.stage == Stage.GRANTED:
+            return "granted", ""
+        block = status.blocks.get(call.id)
+        return (block.reason, block.blocked_by) if block else ("next", "")
+
+    return [Waiter(place, call, *why(call)) for place, call in enumerate(lease.waiters, 1)]
+
+
+def _period_of_longest_wait(status: Status, lease: str) -> str:
+    """The shortest period that shows where the longest present wait began."""
+    waits = (wait for task in status.tasks for wait in waits_of(task.facts))
+    ages = [(status.now or 0) - wait.since for wait in waits if lease in wait.lease_set]
+    if not ages:
+        return "hour"
+    return next((key for key, period in PERIODS.items() if period.seconds > max(ages)), "week")
+
+
+def _texts(lease: LeaseStatus) -> list[str]:
+    calls = (*lease.holders, *lease.waiters)
+    return [lease.name, *(call.task for call in calls), *(call.host for call in lease.holders)]

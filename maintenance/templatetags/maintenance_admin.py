@@ -1,0 +1,128 @@
+"""How the admin's pages show names, times and states, and link to each other."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from urllib.parse import urlencode
+
+from django import template
+from django.http import HttpRequest
+from django.template import RequestContext
+from django.urls import NoReverseMatch, reverse
+from django.utils import timezone
+from django.utils.html import escape, format_html, format_html_join
+from django.utils.safestring import mark_safe
+
+from maintenance import diagnosis, wording
+from maintenance.rules.records import Call, Pause
+from maintenance.rules.states import Timetable
+from maintenance.status import TaskStatus
+from maintenance.values import utc
+
+register = template.Library()
+register.filter(wording.duration)
+register.filter(wording.plural)
+register.filter(wording.printable)
+register.filter("has_expired", Call.hold_expired)
+
+
+def page_url(request: HttpRequest, page: str, **query: object) -> str:
+    """Names go in the query string, since no path can hold every name."""
+    path = reverse(f"admin:maintenance_{page}", current_app=request.current_app)
+    return f"{path}?{urlencode(query)}" if query else path
+
+
+def exact_time(moment: float) -> str:
+    return f"{utc(moment).astimezone(timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S %Z}"
+
+
+@register.filter
+def label(name: str) -> str:
+    """In quotes if it has spaces at either end, which would otherwise not show."""
+    return wording.printable(name if name == name.strip() else f'"{name}"')
+
+
+@register.filter
+def prose(sentence: str) -> str:
+    return mark_safe(re.sub("`([^`]+)`", r"<code>\1</code>", escape(sentence)))  # noqa: S308
+
+
+@register.filter
+def badge(state: str) -> str:
+    return format_html('<span class="badge badge-{0}">{0}</span>', state)
+
+
+@register.filter
+def minus(later: float, earlier: float) -> float:
+    return later - earlier
+
+
+@register.simple_tag
+def state_of(task: TaskStatus) -> str:
+    """The state, and under it the rest of the diagnosis's first sentence."""
+    rest = diagnosis.summary(task.findings[0]).removeprefix(task.state).lstrip(":, ")
+    detail = prose(wording.printable(rest))
+    return format_html('{}<div class="quiet">{}</div>', badge(task.state), detail)
+
+
+@register.simple_tag(takes_context=True)
+def page(context: RequestContext, page: str, **query: object) -> str:
+    return page_url(context.request, page, **query)
+
+
+@register.simple_tag(takes_context=True)
+def task_link(context: RequestContext, name: str) -> str:
+    return _link(context, "task_detail", name)
+
+
+@register.simple_tag(takes_context=True)
+def lease_link(context: RequestContext, name: str) -> str:
+    return _link(context, "lease_detail", name)
+
+
+@register.simple_tag(takes_context=True)
+def lease_links(context: RequestContext, names: Iterable[str]) -> str:
+    return format_html_join(", ", "{}", ((lease_link(context, name),) for name in names)) or "-"
+
+
+@register.simple_tag(takes_context=True)
+def schedule_link(context: RequestContext, timetable: Timetable, text: str) -> str:
+    """Plain text where this site, or this user, has no page for the `PeriodicTask`."""
+    request, text = context.request, wording.printable(text)
+    view = "admin:django_celery_beat_periodictask_change"
+    permissions = (f"django_celery_beat.{verb}_periodictask" for verb in ("view", "change"))
+    if any(map(request.user.has_perm, permissions)):
+        with suppress(NoReverseMatch):
+            url = reverse(view, args=[timetable.id], current_app=request.current_app)
+            return format_html('<a href="{}" title="{}">{}</a>', url, timetable.name, text)
+    return text
+
+
+@register.simple_tag(takes_context=True)
+def when(context: RequestContext, moment: float | None) -> str:
+    """Like "5 min ago" or "in 2 h", by the database's clock."""
+    if not moment:
+        return "-"
+    age = context["now"] - moment
+    length = wording.duration(abs(age))
+    return _time(moment, f"{length} ago" if age >= 0 else f"in {length}")
+
+
+@register.simple_tag(takes_context=True)
+def since(context: RequestContext, moment: float | None) -> str:
+    return _time(moment, wording.duration(context["now"] - moment)) if moment else "-"
+
+
+@register.simple_tag(takes_context=True)
+def describe_pause(context: RequestContext, pause: Pause) -> str:
+    return prose(wording.printable(diagnosis.describe_pause(pause, context["now"])))
+
+
+def _link(context: RequestContext, page: str, name: str) -> str:
+    url = page_url(context.request, page, name=name)
+    return format_html('<a class="name" href="{}">{}</a>', url, label(name))
+
+
+def _time(moment: float, text: str) -> str:
+    stamp = utc(moment).isoformat(timespec="seconds")
+    return format_html('<time datetime="{}" title="{}">{}</time>', stamp, exact_time(moment), text)
