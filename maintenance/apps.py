@@ -10,7 +10,7 @@ class MaintenanceConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks, periodic_tasks, schedules
-        from .conf import parse
+        from .conf import hide_notify_urls, parse
         from .worker import discovery, hooks
 
         register(checks.check_project, "maintenance")
@@ -18,6 +18,8 @@ class MaintenanceConfig(AppConfig):
         if periodic_tasks.installed():
             schedules.connect()
         # A wrong setting is for the system check to report.
-        parsed, problems = parse(getattr(settings, "MAINTENANCE", {}))
+        setting = getattr(settings, "MAINTENANCE", {})
+        parsed, problems = parse(setting)
+        hide_notify_urls(setting, parsed)
         if parsed.tasks and not problems:
             discovery.adopt_listed_tasks()

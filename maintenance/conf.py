@@ -56,6 +56,19 @@ def _reload(setting: str, **_: object) -> None:
         config.cache_clear()
 
 
+class _Secret(str):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "'********************'"
+
+
+def hide_notify_urls(setting: Any, parsed: Config) -> None:
+    """Django's error pages and mails print every setting whose name does not sound secret."""
+    if parsed.notify and isinstance(setting, dict):
+        setting["NOTIFY"] = [_Secret(url) if "://" in url else url for url in parsed.notify]
+
+
 def parse(setting: object) -> tuple[Config, list[str]]:
     """The valid part of the setting, and a sentence for each wrong key or value."""
     if not isinstance(setting, Mapping):

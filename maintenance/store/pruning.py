@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from maintenance.conf import config
 from maintenance.rules.alerting import RELAPSE_SECONDS
+from maintenance.rules.limits import REDELIVERY_SECONDS
 
 from . import lines
 from .session import Session, marks
@@ -12,8 +13,6 @@ from .session import Session, marks
 BATCH = 1000
 #: A worker that has to fork waits for the pass to end.
 _SECONDS_PER_PASS = 1
-#: Runs and cursors also recognise redelivered messages, so they outlast a shorter setting.
-_REDELIVERY_SECONDS = 86400
 _UNDELIVERED_SECONDS = 3 * 86400
 
 
@@ -33,7 +32,7 @@ def prune() -> None:
 
 def _old_rows(keep: float) -> list[_Old]:
     """A bad standing is no history: without it, a task that still fails would look healthy."""
-    long_enough = max(keep, _REDELIVERY_SECONDS)
+    long_enough = max(keep, REDELIVERY_SECONDS)
     # Time paused does not count towards starvation, for as long as the wait lasts.
     unneeded_pause = (
         "ends_at < %s "
