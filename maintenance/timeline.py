@@ -121,7 +121,7 @@ def _add_present(lanes: _Lanes, status: Status, lease: str, start: float, now: f
                 end = min(now, call.held_until or now)
                 held = max(0, end - max(start, began))
                 if end > start:
-                    lane.holds.append(Held(began, end, held, ongoing=end == now))
+                    lane.holds.append(Held(max(start, began), end, held, ongoing=end == now))
                     lane.runs, lane.held = lane.runs + 1, lane.held + held
                 if call.waiting_since and began > start:
                     waited = began - call.waiting_since
@@ -208,7 +208,7 @@ def _add_runs(
     ):
         if number < len(tasks):  # else its run was committed between the two queries
             lane = lanes[tasks[number]]
-            lane.holds.append(Held(began, ended, held, count, failures))
+            lane.holds.append(Held(max(start, began), ended, held, count, failures))
             if longest:
                 lane.waits.append(Waited(since, until, longest, limits[lane.task]))
 

@@ -105,8 +105,8 @@ def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Propos
         button="Send the task",
         explanation=[
             (
-                "This sends one call. It waits its turn for the lease like any other, and for a pause "
-                "or window to allow it. The schedule is not affected."
+                "This sends one call. It waits its turn for the lease like any other, and for a "
+                "pause or window to allow it. The schedule is not affected."
             )
         ],
         form=RunForm(_data(request), timetables, needs_arguments=needs_arguments),
@@ -136,8 +136,9 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
         button="Pause",
         explanation=[
             (
-                "Nothing new starts until the pause ends. Running work finishes, or steps aside at its "
-                "next checkpoint. Calls that arrive meanwhile wait, and their streaks keep counting."
+                "Nothing new starts until the pause ends. Running work finishes, or steps aside "
+                "at its next checkpoint. Calls that arrive meanwhile wait, and their streaks keep"
+                " counting."
             ),
             *(f"{sentence} This pause replaces that one." for sentence in earlier),
             *holds[:_MOST_HOLDS],
@@ -187,8 +188,8 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
         explanation=[
             describe_holder(name, held, status.now or 0),
             (
-                f"This ends hold {held.turn} (process {held.pid}) and no other. Its run is recorded as "
-                "lost, and the next waiter starts at once."
+                f"This ends hold {held.turn} (process {held.pid}) and no other. Its run is "
+                "recorded as lost, and the next waiter starts at once."
             ),
             *([f"It also frees {others}, which the same run holds."] if others else []),
         ],
@@ -211,8 +212,8 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
         button="Forget",
         explanation=[
             (
-                "This is for a task that was renamed or removed. It ends the task's streak and clears "
-                "its state. Its history stays, and a running call is left to finish."
+                "This is for a task that was renamed or removed. It ends the task's streak and "
+                "clears its state. Its history stays, and a running call is left to finish."
             ),
             "A task that is still in the code comes back as new.",
         ],

@@ -29,7 +29,7 @@ PERIODS = {
 }
 #: As shares of the picture's width.
 _NARROWEST_BAR = 0.0015
-_NARROWEST_CAPTIONED = 0.2
+_NARROWEST_CAPTIONED = 0.25
 _TICK_MARGIN = 0.03
 
 
@@ -127,7 +127,7 @@ def _wait_bars(scale: _Scale, lane: Lane) -> Iterator[Bar]:
         kind = "streak too-long" if streak.too_long else "streak"
         yield scale.bar(kind, streak.start, streak.end, title)
     for wait in lane.waits:
-        title = f"{_describe(wait)} from {exact_time(wait.start)}"
+        title = f"{_describe(wait)} (limit {duration(wait.limit)}) from {exact_time(wait.start)}"
         yield scale.bar("waited", wait.start, wait.end, title)
         if wait.too_long:
             yield scale.bar("waited too-long", wait.start + wait.limit, wait.end, title)
@@ -152,7 +152,7 @@ def _caption(scale: _Scale, waits: list[Waited]) -> Mark | None:
 def _describe(wait: Waited) -> str:
     several = wait.end - wait.start > wait.longest + 1
     verb = "Waits of up to" if several else "Waiting for" if wait.ongoing else "Waited"
-    return f"{verb} {duration(wait.longest)} (limit {duration(wait.limit)})"
+    return f"{verb} {duration(wait.longest)}"
 
 
 def _ticks(scale: _Scale, period: Period) -> Iterator[Mark]:

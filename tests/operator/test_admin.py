@@ -9,7 +9,7 @@ from django_celery_beat.models import IntervalSchedule, PeriodicTask
 from maintenance.diagnosis import diagnose
 from maintenance.models import PastStreak, Run
 from maintenance.status import read_status
-from tests.contract.stage import table_away
+from maintenance.testing import busy
 
 from .admin_pages import names, past_streak, rows, run, staff, stage_fixture, url, words  # noqa: F401
 
@@ -47,9 +47,9 @@ def test_lease_list_shows_the_holder_and_the_waiters_in_order(starved, admin_cli
 
 
 def test_expired_lease_does_not_look_free(stage, admin_client):
-    stage.start(stage.task("sync", lease_ttl=600))
-    stage.pass_time(1800, sweep=False)
-    (row,) = rows(admin_client.get(url("lease_changelist")))
+    with busy("heavy", by="sync"):  # Good for a day, and never renewed.
+        stage.pass_time(86400 + 1200, sweep=False)
+        (row,) = rows(admin_client.get(url("lease_changelist")))
     assert row.startswith("heavy expired sync")
     assert row.endswith("expired 20 min ago -")
 
@@ -66,7 +66,6 @@ def test_expired_lease_does_not_look_free(stage, admin_client):
 )
 def test_overview_is_filtered_and_searched(starved, admin_client, query, expected):
     schedule("idle")
-    PeriodicTask.objects.update(date_changed=None)
     assert names(admin_client.get(url("task_changelist", **query))) == expected
 
 
@@ -144,8 +143,11 @@ def test_viewing_needs_its_permission(stage, client, page):
 @pytest.mark.parametrize("table", ["maintenance_deferral", "maintenance_run"])
 def test_unreadable_database_is_unknown(stage, admin_client, monkeypatch, table):
     monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
-    with table_away(table):
+    connection.cursor().execute(f"ALTER TABLE {table} RENAME TO away")
+    try:
         page = admin_client.get(url("lease_detail", name="heavy"))
+    finally:
+        connection.cursor().execute(f"ALTER TABLE away RENAME TO {table}")
     assert page.status_code == 503
     assert "the state of every task is unknown" in words(page)
 
@@ -164,7 +166,9 @@ def test_exact_times_are_local_without_time_zone_support(starved, admin_client, 
     assert ' JST">2 h 10 min<' in admin_client.get(url("deferral_changelist")).text
 
 
+@pytest.mark.urls("tests.operator.admin_pages")
 def test_pages_work_without_beat(starved, admin_client, settings):
     settings.INSTALLED_APPS = [app for app in settings.INSTALLED_APPS if "beat" not in app]
-    for page in ("task_changelist", "task_detail", "task_run"):
-        assert "backup" in words(admin_client.get(url(page, name="backup")))
+    # The default site still has beat's models registered.
+    for page in ("task/", "task/detail/", "task/run/"):
+        assert "backup" in words(admin_client.get(f"/other/maintenance/{page}?name=backup"))

@@ -10,9 +10,14 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.expected_conditions import presence_of_element_located
 from selenium.webdriver.support.wait import WebDriverWait
 
+from maintenance import operations
+from maintenance.models import Run
+from maintenance.rules.records import Scope
+from maintenance.status import read_status
+from maintenance.timeline import BUCKETS
 from tests.contract.stage import state
 
-from .admin_pages import stage_fixture, stage_incident, url  # noqa: F401
+from .admin_pages import run, stage_fixture, stage_incident, url  # noqa: F401
 
 pytestmark = pytest.mark.browser
 
@@ -55,8 +60,8 @@ def find(browser, selector, by=By.CSS_SELECTOR):
 
 def test_incident_shows_at_a_glance_and_every_page_fits(stage, browser, live_server):
     stage_incident(stage)
-    show(browser, live_server.url + url("lease_detail", name="heavy"), 1400, 740, "light")
-    photograph(browser, "timeline")
+    show(browser, live_server.url + url("lease_detail", name="heavy"), 1400, 440, "light")
+    photograph(browser, "timeline")  # docs/images/timeline.png
     wait = find(browser, "rect.waited.too-long").rect
     assert find(browser, ".caption").text.startswith("Waiting for 8 h 30 min")
 
@@ -76,6 +81,23 @@ def test_incident_shows_at_a_glance_and_every_page_fits(stage, browser, live_ser
             overflow = "const e = document.querySelector('main'); return e.scrollWidth - innerWidth"
             assert browser.execute_script(overflow) <= 0, page
     assert [log for log in browser.get_log("browser") if "favicon" not in log["message"]] == []
+
+
+def test_crowded_week_is_drawn_with_few_bars_and_its_pause(stage, browser, live_server):
+    start = read_status().now - 6 * 86400
+    Run.objects.bulk_create(
+        run(f"task{n % 20}", at, at + 20 + n % 20 * 3, waiting_since=at - n % 7 * 60)
+        for n in range(5000)
+        for at in [start + n * 100]
+    )
+    operations.pause(Scope.LEASE, "heavy", 86400, operations.operator("deploy", "new disks"))
+    stage.pass_time(8 * 3600)
+    address = live_server.url + url("lease_detail", name="heavy", period="week")
+    show(browser, address, 1400, 900, "dark")
+    photograph(browser, "crowded")
+    assert "8 other tasks" in find(browser, "#timeline").text
+    assert find(browser, "rect.paused").rect["width"] > 20
+    assert len(browser.find_elements(By.CSS_SELECTOR, "rect.held")) < 13 * BUCKETS
 
 
 def test_operator_pauses_a_task_from_the_overview(stage, browser, live_server):

@@ -27,7 +27,7 @@ def test_runs_keep_their_exact_edges_and_count_only_within_the_period(stage):
     )
     (sync,) = lanes(status).values()
     edges = [round(now - edge) for bar in (*sync.holds, *sync.waits) for edge in bar[:2]]
-    assert edges == [4000, 3000, 1000, 900, 1200, 1000]
+    assert edges == [3600, 3000, 1000, 900, 1200, 1000]
     assert (sync.runs, sync.failures, round(sync.held)) == (2, 1, 700)
 
 
