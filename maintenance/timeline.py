@@ -209,15 +209,16 @@ def _add_runs(
         if number < len(tasks):  # else its run was committed between the two queries
             lane = lanes[tasks[number]]
             lane.holds.append(Held(max(start, began), ended, held, count, failures))
-            if longest:
+            # An acceptable wait too short to see would be drawn far wider than it was.
+            if (longest or 0) > min(bucket / 4, limits[lane.task]):
                 lane.waits.append(Waited(since, until, longest, limits[lane.task]))
 
 
 def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
     """Overlapping holds become one, and so do neighbouring buckets that are about as busy."""
 
-    def blurred(held: Held) -> int | None:
-        return busy_quarters(held) if held.runs > 1 else None
+    def blurred(held: Held) -> bool:
+        return held.runs > 1 or held.seconds < bucket / 2
 
     last = None
     for held in sorted(holds):
@@ -225,7 +226,7 @@ def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
             last = held
         elif (
             held.start - last.end < (bucket if blurred(held) and blurred(last) else 0)
-            and busy_quarters(held) == busy_quarters(last)
+            and busy_quarters(held, bucket) == busy_quarters(last, bucket)
             and bool(held.failures) == bool(last.failures)
         ):
             last = Held(
@@ -243,9 +244,9 @@ def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
         yield last
 
 
-def busy_quarters(held: Held) -> int:
+def busy_quarters(held: Held, least_length: float = 0) -> int:
     """From 1 to 4: how much of its length the lease was really held."""
-    length = held.end - held.start
+    length = max(held.end - held.start, least_length)
     return 4 if held.seconds >= length else 1 + int(4 * held.seconds / length)
 
 

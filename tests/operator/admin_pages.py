@@ -76,7 +76,7 @@ def past_streak(task, opened_at, ended_at, lease="heavy"):
 
 def stage_incident(stage):
     """For 8.5 hours two tasks take turns, while no worker takes the wakes of the backup."""
-    backup = stage.task("backup", max_wait=600, queue="backups")
+    backup = stage.task("backup", max_wait=600)
     sync, summary = stage.task("sync"), stage.task("summary")
     now = read_status().now
     before = now - 15.5 * 3600

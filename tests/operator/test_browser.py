@@ -97,7 +97,7 @@ def test_crowded_week_is_drawn_with_few_bars_and_its_pause(stage, browser, live_
     photograph(browser, "crowded")
     assert "8 other tasks" in find(browser, "#timeline").text
     assert find(browser, "rect.paused").rect["width"] > 20
-    assert len(browser.find_elements(By.CSS_SELECTOR, "rect.held")) < 13 * BUCKETS
+    assert len(browser.find_elements(By.CSS_SELECTOR, "rect.held")) < BUCKETS
 
 
 def test_operator_pauses_a_task_from_the_overview(stage, browser, live_server):
