@@ -11,7 +11,7 @@ from .wording import duration, plural, printable
 _MOST_LISTED = 3
 _REASONS: dict[str, str] = {
     Reason.NO_WORKER: "It was woken, but no worker has taken it from its queue.",
-    Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content and the serializer.",
+    Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content.",
     Reason.UNKNOWN_TASK: "The worker that received its wake does not know this task.",
     Reason.YIELDED: "It stepped aside at a checkpoint and will resume from there.",
 }
@@ -74,7 +74,7 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
 
 def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     facts, worst = task.facts, task.findings[0]
-    if worst.lease_set and not facts.spec.fixed:
+    if worst.lease_set and worst.lease_set != facts.spec.leases:
         yield f"This concerns {', '.join(f'`{name}`' for name in worst.lease_set)}."
     for state in (State.OVERDUE, State.FAILING, State.OVERRUNNING):
         other = next((finding for finding in task.findings if finding.state == state), worst)

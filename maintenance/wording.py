@@ -1,5 +1,7 @@
 """Durations and names as people read them."""
 
+from itertools import pairwise
+
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 #: "95 min" and "26 h" are quicker to read, and to compare with a limit, than mixed units.
 _LARGER_UNIT_FROM = 2
@@ -10,7 +12,7 @@ def duration(seconds: float) -> str:
     if 0 < seconds < 1:
         return f"{max(seconds, 0.1):.1f} s"
     whole = max(0, round(seconds))
-    for (size, unit), (next_size, next_unit) in zip(_UNITS, _UNITS[1:], strict=False):
+    for (size, unit), (next_size, next_unit) in pairwise(_UNITS):
         if whole >= size * _LARGER_UNIT_FROM or (whole and whole % size == 0):
             rest = whole % size // next_size
             exact_enough = not rest or whole >= 10 * size or next_size == 1
@@ -19,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def printable(text: object) -> str:
-    """With control characters spelled out, so that a name cannot forge a line or drive a terminal."""
+    """With control characters spelled out, so a name cannot forge a line or drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 

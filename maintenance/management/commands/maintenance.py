@@ -1,24 +1,111 @@
-import json
-from typing import Any
+"""Parses the command line, and turns whatever goes wrong into one sentence and an exit code."""
 
-from django.core.management.base import BaseCommand, CommandParser
+import inspect
+import os
+import sys
+from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from functools import partial
+from typing import Any, NoReturn
 
-from maintenance import chores
-from maintenance.status import read_status
-from maintenance.worker.sweeping import sweep_calls
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import Error
+
+from maintenance.commands.base import INTERRUPTED, Subcommand
+from maintenance.commands.check import Check
+from maintenance.commands.forget import Forget
+from maintenance.commands.pausing import PauseWork, ResumeWork
+from maintenance.commands.release import Release
+from maintenance.commands.report import ShowReport
+from maintenance.commands.run import Run
+from maintenance.commands.status import ShowStatus
+from maintenance.commands.sweep import Sweep
+from maintenance.commands.why import Why
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.operations import OperationError
+
+_SUBCOMMANDS = {
+    subcommand.name: subcommand
+    for subcommand in (
+        ShowStatus, Why, Check, ShowReport, PauseWork, ResumeWork, Release, Forget, Sweep, Run,
+    )
+}  # fmt: skip
+_BROKEN_PIPE = 141
 
 
 class Command(BaseCommand):
-    help = "Inspect and operate guarded tasks."
+    help = "Inspect and operate guarded tasks. Each subcommand has its own --help."
+    # These commands are for when things are broken, so another app's error must not stop them.
+    requires_system_checks = ()
+    _command_line: list[str] | None = None
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        self._command_line = argv[2:]
+        try:
+            super().run_from_argv(argv)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            sys.exit(INTERRUPTED)
+        except BrokenPipeError:
+            # The reader has left, as `head` does. Python would complain when it flushes on exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_BROKEN_PIPE)
 
     def add_arguments(self, parser: CommandParser) -> None:
-        verbs = parser.add_subparsers(dest="verb", required=True)
-        verbs.add_parser("status").add_argument("--format", choices=["json"], default="json")
-        verbs.add_parser("sweep")
+        parser.add_argument("--skip-checks", action="store_true", help=SUPPRESS)
+        parsers = parser.add_subparsers(
+            title="subcommands", dest="subcommand", metavar="SUBCOMMAND", required=True
+        )
+        for name, subcommand in _SUBCOMMANDS.items():
+            description = inspect.getdoc(subcommand) or ""
+            subparser = parsers.add_parser(
+                name,
+                help=description.partition("\n")[0],
+                description=description,
+                formatter_class=RawDescriptionHelpFormatter,
+            )
+            subcommand(self).add_arguments(subparser)
+            _accept_django_options(subparser)
+            self._route_usage_errors(subparser)
+        self._route_usage_errors(parser)
 
     def handle(self, *_: Any, **options: Any) -> None:
-        if options["verb"] == "sweep":
-            sweep_calls()
-            chores.run_all()
-        else:
-            self.stdout.write(json.dumps(read_status().as_json(), indent=2))
+        subcommand = _SUBCOMMANDS[options["subcommand"]](self)
+        try:
+            code = subcommand.handle(Namespace(**options))
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            has_own_code = isinstance(error, CommandError) and error.returncode != 1
+            if has_own_code or options["traceback"]:
+                raise
+            subcommand.fail(_explain(error))
+        if code:
+            sys.exit(code)
+
+    def _route_usage_errors(self, parser: ArgumentParser) -> None:
+        if self._command_line is not None:
+            vars(parser)["error"] = partial(self._reject_usage, parser)
+
+    def _reject_usage(self, parser: ArgumentParser, message: str) -> NoReturn:
+        named = (_SUBCOMMANDS[word] for word in self._command_line or () if word in _SUBCOMMANDS)
+        next(named, Subcommand)(self).reject_usage(parser, message)
+
+
+def _accept_django_options(parser: ArgumentParser) -> None:
+    """Django takes these only before the subcommand, but people put them last."""
+    hidden: dict[str, Any] = {"default": SUPPRESS, "help": SUPPRESS}
+    parser.add_argument("-v", "--verbosity", type=int, choices=range(4), **hidden)
+    for option in ("--settings", "--pythonpath"):
+        parser.add_argument(option, **hidden)
+    for flag in ("--traceback", "--no-color", "--force-color", "--skip-checks"):
+        parser.add_argument(flag, action="store_true", **hidden)
+
+
+def _explain(error: Exception) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, StoreUnavailableError | Error):
+        return f"The lease database is unreachable or not migrated ({cause})."
+    if isinstance(error, CommandError | OperationError | ImproperlyConfigured | ValueError):
+        return cause
+    return f"{type(error).__name__}: {cause} (--traceback shows where)."

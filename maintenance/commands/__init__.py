@@ -1,0 +1,1 @@
+"""The subcommands of `manage.py maintenance`, one module each, and what they share."""

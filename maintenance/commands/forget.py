@@ -1,0 +1,29 @@
+from argparse import ArgumentParser, Namespace
+
+from maintenance import operations
+from maintenance.status import read_status
+from maintenance.wording import plural
+
+from .base import Subcommand, add_operator_arguments, operator_from, readable_status
+from .names import find_task
+
+
+class Forget(Subcommand):
+    """Drop a renamed or removed task's waiting calls, streak and state.
+
+    The dropped calls never run. Its history is kept, and a run in progress is left to finish.
+    """
+
+    name = "forget"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("task", metavar="TASK", help="a task's name, or that of a hold")
+        add_operator_arguments(parser)
+
+    def handle(self, options: Namespace) -> None:
+        name = find_task(readable_status(), options.task).name
+        dropped = operations.forget(name, operator_from(options))
+        self.say(f"Forgot {name!r}, and dropped {plural(dropped, 'waiting call')}.")
+        if remaining := read_status().task(name):
+            why = "a run is in progress" if remaining.facts.holds else "the code still defines it"
+            self.say(f"It stays listed, as {remaining.state}, because {why}.")

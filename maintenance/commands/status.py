@@ -1,0 +1,133 @@
+import json
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+
+from django.db import close_old_connections
+
+from maintenance.diagnosis import describe_pause
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.records import Call, Scope
+from maintenance.rules.states import State
+from maintenance.status import LeaseStatus, Status, TaskStatus, read_status
+from maintenance.wording import duration
+
+from . import times
+from .base import Subcommand
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_MOST_LEASES = 100
+_MOST_WAITERS = 3
+_TASK_COLUMNS = (
+    "TASK", "STATE", "FOR", "DEFERRED SINCE", "COUNT", "REASON", "BLOCKED BY", "LAST SUCCESS",
+    "NEXT DUE",
+)  # fmt: skip
+_LEASE_COLUMNS = (
+    "LEASE", "STATE", "SLOTS", "HOLDER", "FENCE", "HOST", "PID", "HELD FOR", "EXPIRES", "WAITING",
+)  # fmt: skip
+
+
+class ShowStatus(Subcommand):
+    """Show every task and lease, worst first.
+
+    Needs no broker or worker. Exits 0 whatever the states are, and 3 if they cannot be read.
+    For monitoring, use `check`.
+    """
+
+    name = "status"
+    failure_code = 3
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--format", choices=["table", "json"], default="table")
+        parser.add_argument(
+            "--watch",
+            nargs="?",
+            const=2.0,
+            type=times.positive_duration,
+            metavar="INTERVAL",
+            help="refresh until Ctrl-C (default: every 2s); JSON is then one object a line",
+        )
+
+    def handle(self, options: Namespace) -> None:
+        if options.watch:
+            with suppress(KeyboardInterrupt):
+                self._watch(options.format, options.watch)
+            return
+        status = read_status()
+        if options.format == "json":
+            self.command.stdout.write(json.dumps(status.as_json(), indent=2))
+        else:
+            self._tables(status)
+        if status.error:
+            raise StoreUnavailableError(status.error)
+
+    def _watch(self, format_: str, interval: float) -> None:
+        while True:
+            status = read_status()
+            if format_ == "json":
+                self.say(json.dumps(status.as_json()))
+            else:
+                if self.command.stdout.isatty():
+                    self.command.stdout.write(_CLEAR_SCREEN, ending="")
+                now = status.now
+                self.say(times.local(now) if now else f"Cannot be read: {status.error}", "")
+                self._tables(status)
+                self.say("")
+            if status.error:
+                close_old_connections()  # so that the next look reconnects
+            time.sleep(interval)
+
+    def _tables(self, status: Status) -> None:
+        now = status.now or 0
+        if status.tasks:
+            self.table(_TASK_COLUMNS, (_task_row(task, now) for task in status.tasks))
+        elif not status.error:
+            self.say("No guarded task is known.")
+        if status.leases:
+            self.say("")
+            rows = (row for lease in status.leases for row in _lease_rows(lease, now))
+            self.table(_LEASE_COLUMNS, rows, limit=_MOST_LEASES)
+        if notes := list(_notes(status, now)):
+            self.say("", *notes)
+
+
+def _task_row(task: TaskStatus, now: float) -> tuple[object, ...]:
+    worst, streak = task.findings[0], task.facts.streak
+    lasting = worst.seconds is not None and worst.state != State.OK
+    return (
+        task.name,
+        task.state,
+        duration(worst.seconds or 0) if lasting else None,
+        *(
+            (times.relative(streak.since, now), streak.count, streak.reason, streak.blocked_by)
+            if streak
+            else (None,) * 4
+        ),
+        times.relative(task.facts.last_success_at, now),
+        times.relative(task.next_due_at, now),
+    )
+
+
+def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
+    """One row for each holder."""
+    front = [waiter.task for waiter in lease.waiters[:_MOST_WAITERS]]
+    more = lease.waiting - len(front)
+    waiting = ", ".join([*front, f"+{more:,}"] if more else front)
+    slots = f"{len(lease.holders)}/{lease.slots}"
+    for cells in [_holder_cells(holder, now) for holder in lease.holders] or [(None,) * 6]:
+        yield (lease.name, lease.state, slots, *cells, waiting)
+
+
+def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:
+    held_for = duration(now - (holder.started_at or now))
+    expires = times.relative(holder.held_until, now)
+    return holder.task, holder.turn, holder.host, holder.pid, held_for, expires
+
+
+def _notes(status: Status, now: float) -> Iterator[str]:
+    for pause in status.pauses:
+        yield (f"{pause.name}: " if pause.scope == Scope.TASK else "") + describe_pause(pause, now)
+    for task in status.tasks:
+        if task.state == State.UNKNOWN and not status.error:
+            yield f"{task.name}: {task.findings[0].detail}"

@@ -1,0 +1,22 @@
+from argparse import Namespace
+
+from maintenance import chores
+from maintenance.worker.discovery import guarded_tasks
+from maintenance.worker.sweeping import sweep_calls
+
+from .base import Subcommand
+
+
+class Sweep(Subcommand):
+    """Do one pass of what workers do in the background: expiry, wakes, alerts, old history.
+
+    Safe beside any number of workers. Run it from cron to get alerts when every worker is down.
+    It prints nothing unless it fails.
+    """
+
+    name = "sweep"
+
+    def handle(self, options: Namespace) -> None:
+        guarded_tasks()  # a call is woken through its own Celery app, which has to be loaded
+        sweep_calls()
+        chores.run_all()

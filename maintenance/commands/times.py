@@ -1,0 +1,80 @@
+"""Durations and moments as people type them, and as the commands print them."""
+
+from argparse import ArgumentTypeError
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+from pytimeparse.timeparse import timeparse
+
+from maintenance import values
+from maintenance.wording import duration
+
+_DURATIONS = "90s, 10m, 1h30m, '2 hours' or 7d"
+_DATES = "2030-01-31, '2030-01-31 18:00' or 2030-01-31T18:00+01:00"
+
+
+class Moment(NamedTuple):
+    """A date, or a time before now. Only the database knows when now is."""
+
+    seconds: float
+    ago: bool = False
+
+    def at(self, now: float) -> float:
+        return now - self.seconds if self.ago else self.seconds
+
+
+def duration_or_zero(text: str) -> float:
+    """A bare number is seconds, as in a task's options. 1:30 is an hour and a half."""
+    try:
+        return values.seconds(_seconds(text), "A duration", zero=True)
+    except TypeError:
+        raise ArgumentTypeError(f"{text!r} is not a duration like {_DURATIONS}.") from None
+    except ValueError as error:
+        raise ArgumentTypeError(error) from None
+
+
+def positive_duration(text: str) -> float:
+    if seconds := duration_or_zero(text):
+        return seconds
+    raise ArgumentTypeError("The duration must be more than zero.")
+
+
+def date(text: str) -> float:
+    """Without an offset, it is in the project's `TIME_ZONE`."""
+    with suppress(ValueError, OverflowError):
+        if parsed := parse_datetime(text.strip().upper().replace(" UTC", "Z")):
+            if timezone.is_naive(parsed):
+                parsed = timezone.make_aware(parsed, timezone.get_default_timezone())
+            return parsed.astimezone(UTC).timestamp()
+    raise ArgumentTypeError(f"{text!r} is not a date like {_DATES}.")
+
+
+def date_or_age(text: str) -> Moment:
+    with suppress(ArgumentTypeError):
+        return Moment(date(text))
+    # A bare number is more likely a year, or days, than the seconds it would be taken for.
+    if any(map(str.isalpha, text)):
+        with suppress(ArgumentTypeError):
+            return Moment(duration_or_zero(text.strip().removesuffix("ago")), ago=True)
+    raise ArgumentTypeError(f"{text!r} is neither an age like 24h or 7d, nor a date like {_DATES}.")
+
+
+def local(moment: float) -> str:
+    there = datetime.fromtimestamp(moment, timezone.get_default_timezone())
+    return f"{there:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def relative(moment: float | None, now: float) -> str | None:
+    if moment is None:
+        return None
+    return f"in {duration(moment - now)}" if moment > now else f"{duration(now - moment)} ago"
+
+
+def _seconds(text: str) -> object:
+    try:
+        return float(text)
+    except ValueError:
+        return timeparse(text.strip(), granularity="minutes")

@@ -1,0 +1,19 @@
+from argparse import ArgumentParser, Namespace
+
+from maintenance.diagnosis import diagnose
+
+from .base import Subcommand, readable_status
+from .names import find_task
+
+
+class Why(Subcommand):
+    """Explain a task's state: what it waits for, who is in the way, and for how long."""
+
+    name = "why"
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("task", metavar="TASK", help="a task's name, or that of a hold")
+
+    def handle(self, options: Namespace) -> None:
+        status = readable_status()
+        self.say(*diagnose(status, find_task(status, options.task)))
