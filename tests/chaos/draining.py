@@ -7,7 +7,7 @@ from tests.chaos.workload import Order
 from tests.faults import redis_broker
 
 #: Longer than the longest gap between two wakes of a call that a run of faults can build up.
-_PATIENCE = 120
+PATIENCE = 120
 _REDELIVERY_SECONDS = 5
 
 
@@ -32,7 +32,7 @@ def _settle(cluster):
         now = time.monotonic()
         if sum(left.values()) < least:
             least, progress_at = sum(left.values()), now
-        if left and now - progress_at > _PATIENCE:
+        if left and now - progress_at > PATIENCE:
             return [f"{count} {what}" for what, count in left.items()]
         # Stands in for the hour that Redis takes to give up on a dead worker's messages.
         if now - redelivered_at > _REDELIVERY_SECONDS:

@@ -119,6 +119,7 @@ class Evidence:
         self.parkings = [note for note in notes if note.stage != "dropped"]
         self.drops_of = grouped((n for n in notes if n.stage == "dropped"), lambda n: n.attempt)
         self.streaks = sorted(Streak(*row) for row in gathered["streaks"])
+        self.flushed = {Attempt(*a) for entry in self.events["flushed"] for a in entry["attempts"]}
         self.results = gathered["results"]
         self.holds_of = grouped(self.holds, lambda hold: hold.attempt)
         self.visits_of = grouped(self.visits, lambda visit: visit.attempt)

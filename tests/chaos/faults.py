@@ -45,10 +45,9 @@ class Faults:
         self._frozen = set()
 
     def kill_pool_process(self, random):
-        with self._victims:
-            victim = self._pool_process(random)
-            self._record("killed", victim=victim.pid)
-            _signal([victim], signal.SIGKILL)
+        victim = self._pool_process(random)
+        self._record("killed", victim=victim.pid)
+        _signal([victim], signal.SIGKILL)
 
     def kill_worker(self, random):
         worker = random.choice(self._cluster.workers)
@@ -70,7 +69,8 @@ class Faults:
         self._freeze(lambda: [self._pool_process(random)], random.uniform(0.05, 0.4))
 
     def freeze_past_expiry(self, random):
-        self._freeze(lambda: [self._pool_process(random)], LEASE_TTL + random.uniform(0.5, 2))
+        choose = self._contested_holder if random.random() < 0.75 else self._pool_process
+        self._freeze(lambda: [choose(random)], LEASE_TTL + random.uniform(0.5, 2))
 
     def freeze_worker(self, random):
         worker = random.choice(self._cluster.workers)
@@ -103,15 +103,17 @@ class Faults:
 
     def flush_broker(self, random):
         with self._broker:
-            self._cluster.redis.flush()
+            destroyed = redis_broker.flush(self._cluster.redis, self._cluster.site)
+        self._record("flushed", attempts=destroyed)
 
     def redeliver_messages(self, random):
         with self._broker:
             redis_broker.redeliver(self._cluster.redis, self._cluster.site)
 
     def _freeze(self, choose, seconds):
+        chosen = choose()
         with self._victims:
-            victims = [victim for victim in choose() if victim.pid not in self._frozen]
+            victims = [victim for victim in chosen if victim.pid not in self._frozen]
             pids = [victim.pid for victim in victims]
             self._frozen.update(pids)
         with self._period("frozen", victims=pids):
@@ -121,20 +123,31 @@ class Faults:
         self._frozen.difference_update(pids)
 
     def _pool_process(self, random):
-        """One that is inside a task body if there is any, since an idle one proves little."""
+        """One that is inside a body or a lease transaction if any is: an idle one proves little."""
+        alive, latest = self._pool_processes(), _latest_entries(self._cluster.site.witness.path)
+        wanted = random.choice([("start", "unit"), ("arrived", "end")])
+        busy = [alive[pid] for pid in latest.keys() & alive if latest[pid]["event"] in wanted]
+        return random.choice(busy or list(alive.values()))
 
-        def candidates():
+    def _contested_holder(self, random):
+        """One that has just taken the lease that beat's tasks are always asking for."""
+        alive = self._pool_processes()
+        for _ in range(400):
+            for pid, entry in _latest_entries(self._cluster.site.witness.path).items():
+                if pid in alive and "heavy" in entry.get("leases", ()):
+                    return alive[pid]
+            time.sleep(0.005)
+        return self._pool_process(random)
+
+    def _pool_processes(self):
+        def thawed():
             children = []
             for worker in self._cluster.workers:
                 with suppress(psutil.NoSuchProcess):
                     children += worker.process.children()
-            return [child for child in children if child.pid not in self._frozen]
+            return {child.pid: child for child in children if child.pid not in self._frozen}
 
-        alive = self._cluster.site.wait_until(candidates, "a pool process")
-        last_events = _latest_events(self._cluster.site.witness.path)
-        # A process that has only arrived is most likely inside a lease transaction.
-        wanted = random.choice([("start", "unit"), ("start", "unit"), ("arrived", "end")])
-        return random.choice([p for p in alive if last_events.get(p.pid) in wanted] or alive)
+        return self._cluster.site.wait_until(thawed, "a pool process")
 
     @contextmanager
     def _period(self, event, **fields):
@@ -143,11 +156,11 @@ class Faults:
         self._record(event, began=began, **fields)
 
 
-def _latest_events(path, tail=8192):
+def _latest_entries(path, tail=4096):
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - tail))
         entries = map(json.loads, file.read().split(b"\n")[1:-1])
-    return {entry["pid"]: entry["event"] for entry in entries}
+    return {entry["pid"]: entry for entry in entries}
 
 
 def _signal(processes, number):

@@ -21,6 +21,7 @@ def _lines(outcome):
     yield f"\nFaults: {outcome.faults.total():,}"
     yield from _counts((name.replace("_", " "), n) for name, n in outcome.faults.most_common())
     yield f"Workers or beats that exited by themselves: {len(evidence.events['exited'])}"
+    yield from (entry["how"] for entry in evidence.events["exited"][:_CASES_SHOWN])
     for group in ("parked", "never parked"):
         fates = [(fate, n) for (kind, fate), n in verdict.fates.most_common() if kind == group]
         yield f"\nCalls, ticks and retries {group}: {sum(n for _, n in fates):,}"

@@ -78,10 +78,11 @@ def witnessed(*leases, **options):
     return register
 
 
-def work_through_units(count=8):
+def work_through_units(count=10):
+    """Takes longer than the time between two ticks, so that a tick makes it step aside."""
     hold = current_hold()
     for unit in range(hold.cursor or 0, count):
-        time.sleep(0.01)
+        time.sleep(0.05)
         record("unit", number=unit)
         hold.checkpoint(unit + 1)
 
@@ -146,12 +147,12 @@ def hesitant(task):
         raise Defer("replica-lag", retry_after=0.2)
 
 
-@witnessed("heavy", max_wait=20, time_slice=0.03)
+@witnessed("heavy", max_wait=20, time_slice=0.1)
 def sync(task):
     work_through_units()
 
 
-@witnessed("heavy", "disk-{disk}", max_wait=20, time_slice=0.03)
+@witnessed("heavy", "disk-{disk}", max_wait=20, time_slice=0.1)
 def migrate(task):
     work_through_units()
 

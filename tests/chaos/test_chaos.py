@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.chaos import faults, workload
+from tests.chaos import draining, faults, workload
 from tests.chaos.report import report
 from tests.chaos.run import run
 from tests.harness.environment import REPOSITORY
@@ -21,10 +21,12 @@ SABOTAGE = {
         "rules/arrivals.py": "def _has_ended(*_): return False",
     },
     "streaks": {"rules/streaks.py": "def _oldest_wait(*_): return None"},
+    "cursors": {"store/holds.py": "def read_cursor(call, r=read_cursor): return r(call) or '1'"},
+    "drained": {"rules/lanes.py": "def next_up(*_): return []"},
     "history": {"holding/running.py": "def ending_of(_): return Ending(Result.SUCCEEDED)"},
 }
 #: Crowds a few leases, so that a hundred calls are sure to meet each kind of sabotage.
-CROWDED = {"download": 5, "archive": 5, "hesitant": 2, "broken": 2, "flaky": 1}
+CROWDED = {"download": 5, "archive": 5, "hesitant": 2, "broken": 2, "flaky": 1, "sync": 1}
 
 
 def test_short_run_breaks_no_promise(tmp_path):
@@ -40,14 +42,18 @@ def test_short_run_breaks_no_promise(tmp_path):
     assert results >= {"succeeded", "failed", "lost", "retried", "yielded", "deferred"}
 
 
-@pytest.mark.parametrize("promise", SABOTAGE)
-def test_checker_catches_a_broken_build(tmp_path, monkeypatch, promise):
+@pytest.mark.parametrize("promise", [None, *SABOTAGE])
+def test_checker_catches_a_broken_build_and_passes_a_sound_one(tmp_path, monkeypatch, promise):
     shutil.copytree(REPOSITORY / "maintenance", tmp_path / "maintenance")
-    for module, code in SABOTAGE[promise].items():
+    for module, code in SABOTAGE.get(promise, {}).items():
         with (tmp_path / "maintenance" / module).open("a") as source:
             source.write(f"\n{code}\n")
     monkeypatch.setattr(workload, "SHARES", CROWDED)
+    monkeypatch.setattr(workload, "MEAN_SECONDS", 0.05)
+    if promise == "drained":
+        monkeypatch.setattr(draining, "PATIENCE", 3)
 
     outcome = run(seed=1, calls=100, faults=0, env={"PYTHONPATH": f"{tmp_path}:{REPOSITORY}"})
 
-    assert promise in outcome.verdict.violations, report(outcome)
+    broken = outcome.verdict.violations
+    assert promise in broken if promise else not broken, report(outcome)

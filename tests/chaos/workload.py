@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-LEASE_TTL = 4
+#: A process frozen in a transaction can hold up another's renewal for three seconds.
+LEASE_TTL = 5
 SLOTS = {"io": 3, "disk-*": 2}
 TENANTS = 400
 DISKS = 4
+MEAN_SECONDS = 0.004
 
 #: Tasks that beat sends, and the seconds between their ticks.
 TICKS = {"backup": 0.7, "reindex": 0.4}
@@ -24,8 +26,8 @@ SHARES = {
     "broken": 0.5,
     "hesitant": 0.5,
     "perishable": 0.5,
-    "sync": 0.2,
-    "migrate": 0.2,
+    "sync": 0.15,
+    "migrate": 0.15,
 }
 
 
@@ -45,7 +47,7 @@ def orders(random, count):
             "tenant": random.randrange(TENANTS),
             "other": random.randrange(TENANTS),
             "disk": random.randrange(DISKS),
-            "seconds": random.expovariate(1 / 0.004),
+            "seconds": random.expovariate(1 / MEAN_SECONDS),
         }
         expires = random.uniform(0.5, 3) if task == "perishable" else None
         revoke = task == "archive" and random.random() < 0.05

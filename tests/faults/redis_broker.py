@@ -1,5 +1,6 @@
 """A site's messages, as they lie in its private Redis."""
 
+import json
 import time
 
 import kombu
@@ -15,7 +16,7 @@ def queued(redis, site, queue="default"):
 def unacknowledged(redis, site):
     """How many messages a worker, living or dead, has taken and not yet answered for."""
     with redis.client() as client:
-        return client.hlen(f"{site.broker.prefix}:unacked")
+        return client.hlen(_unacked_key(site))
 
 
 def redeliver(redis, site):
@@ -24,6 +25,15 @@ def redeliver(redis, site):
     with kombu.Connection(redis.url, transport_options=options) as connection:
         connection.ensure_connection(max_retries=0)
         connection.default_channel.qos.restore_visible(num=None, interval=1)
+
+
+def flush(redis, site):
+    """Empty the broker. Returns the id and retry count of each message that this destroyed."""
+    with redis.client() as client:
+        looks = client.pipeline().lrange(_key(site, "default"), 0, -1).hvals(_unacked_key(site))
+        waiting, taken, _ = looks.flushdb().execute()
+    messages = [*map(json.loads, waiting), *(json.loads(entry)[0] for entry in taken)]
+    return [(message["headers"]["id"], message["headers"]["retries"]) for message in messages]
 
 
 def wait_until_empty(redis, site, queue="default"):
@@ -48,6 +58,10 @@ def next_message(redis, site, queue):
 def put(redis, site, message, queue):
     with redis.client() as client:
         client.lpush(_key(site, queue), message)
+
+
+def _unacked_key(site):
+    return f"{site.broker.prefix}:unacked"
 
 
 def _key(site, queue):

@@ -120,7 +120,7 @@ class PostgreSQL(Server):
 
 
 class Redis(Server):
-    """Its append-only file outlives a crash, so only `flush` loses messages."""
+    """Its append-only file outlives a crash, so only a flush loses messages."""
 
     @property
     def url(self):
@@ -128,7 +128,7 @@ class Redis(Server):
 
     @property
     def results_url(self):
-        """A place for results that `flush` leaves alone."""
+        """A place for results that a flush of the broker leaves alone."""
         return f"redis://{HOST}:{self.port}/1"
 
     def command(self):
@@ -144,10 +144,6 @@ class Redis(Server):
                 return client.ping()
         except redis.ConnectionError:
             return False
-
-    def flush(self):
-        with self.client() as client:
-            client.flushdb()
 
 
 class PgBouncer(Server):

@@ -5,6 +5,8 @@ import uuid
 from datetime import datetime
 from typing import NamedTuple
 
+POOLS = ["prefork", "threads", "solo", "gevent"]
+
 
 class Holder(NamedTuple):
     """A run that keeps its lease until the gate named after its id is opened."""
@@ -65,6 +67,10 @@ def _read_results(call):
 def wait_for_record(site, call, *results):
     __tracebackhide__ = True
     site.wait_until(lambda: recorded(site, call) == list(results), f"{call} recorded as {results}")
+
+
+def check_exit_code(site):
+    return site.manage("maintenance", "check", check=False).returncode
 
 
 def lease_status(site, lease="heavy"):

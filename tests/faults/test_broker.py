@@ -45,7 +45,7 @@ def test_flush_while_calls_are_parked_loses_none(make_site, redis):
     holder = start_holder(site)
     waiters = [park(site, task) for task in ("waiter", "late", "waiter")]
 
-    redis.flush()
+    redis_broker.flush(redis, site)
 
     finish(site, holder)
     for waiter in waiters:
@@ -58,7 +58,7 @@ def test_flush_while_a_call_is_granted_only_delays_it(make_site, redis):
     finish(site, holder)
     redis_broker.next_message(redis, site, "other")
 
-    redis.flush()
+    redis_broker.flush(redis, site)
 
     site.worker(concurrency=1, queues=["other"])
     assert_ran_once(site, waiter, after=holder)

@@ -9,6 +9,7 @@ import pytest
 from tests.faults import redis_broker
 from tests.faults.steps import (
     assert_ran_once,
+    check_exit_code,
     finish,
     let_pass,
     new_id,
@@ -115,10 +116,10 @@ def test_long_outage_stops_the_holder_without_word_from_the_database(make_site, 
 
 def test_status_is_unknown_in_an_outage(make_site, outage):
     site = make_site()
-    assert site.task_status("waiter")["state"] == "new"
+    assert check_exit_code(site) == 0
 
     with outage():
-        assert site.task_status("waiter")["state"] == "unknown"
+        assert check_exit_code(site) == 3
 
 
 def test_dropped_connections_let_no_second_run_start(make_site, postgresql):

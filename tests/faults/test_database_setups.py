@@ -9,6 +9,7 @@ from tests.faults.servers import PgBouncer
 from tests.faults.steps import (
     assert_lease_outlasts,
     assert_ran_once,
+    check_exit_code,
     finish,
     let_pass,
     park,
@@ -83,7 +84,7 @@ def test_worker_deployed_before_migrate_runs_its_calls_afterwards(make_site):
     worker = site.worker(concurrency=1)
     call = park(site)
     assert site.info(call)["reason"] == "store-unavailable"
-    assert site.task_status("waiter")["state"] == "unknown"
+    assert check_exit_code(site) == 3
     assert not starts(site, call)
 
     site.manage("migrate")

@@ -1,10 +1,9 @@
 """Each of Celery's pools: long runs, lost leases, connections and leaks."""
 
-import psutil
 import pytest
-from celery import current_app
 
 from tests.faults.steps import (
+    POOLS,
     assert_ran_once,
     finish,
     let_pass,
@@ -15,9 +14,7 @@ from tests.faults.steps import (
 
 pytestmark = pytest.mark.servers("redis-server")
 
-POOLS = ["prefork", "threads", "solo", "gevent"]
 TTL = 2
-RUNS = 10_000
 
 
 @pytest.mark.parametrize(
@@ -86,42 +83,3 @@ def test_connections_that_a_worker_needs(make_site, postgresql, pool, runs, whil
     for holder in holders:
         finish(site, holder)
     wait_for_connections(at_rest)
-
-
-def send_brief_calls(count):
-    for number in range(count):
-        current_app.send_task("brief", [number % 50], ignore_result=True)
-
-
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("pool", POOLS)
-def test_many_runs_leak_no_threads_files_or_connections(make_site, postgresql, pool):
-    # With a prefetch limit, the pools other than prefork idle between batches of messages.
-    site = make_site(ttl=30, settings={"CELERY_WORKER_PREFETCH_MULTIPLIER": 0})
-    worker = site.worker(pool=pool)
-    processes = [psutil.Process(worker.pid), *worker.children()]
-
-    def succeeded():
-        sql = "SELECT count(*) FROM maintenance_run WHERE result = 'succeeded'"
-        return postgresql.query(sql, database=site.database.name)[0][0]
-
-    def run_until(total):
-        site.call(send_brief_calls, total - succeeded())
-        site.wait_until(lambda: succeeded() == total, f"{total} runs", interval=0.25)
-
-    def usage():
-        return (
-            sum(process.num_threads() for process in processes),
-            sum(process.num_fds() for process in processes),
-            len(postgresql.connections_to(site.database.name)),
-        )
-
-    run_until(500)
-    warm = usage()
-    for total in range(1000, RUNS + 1, 1000):
-        run_until(total)
-
-    site.wait_until(
-        lambda: all(now <= then for now, then in zip(usage(), warm, strict=True)),
-        f"threads, files and connections to be back at {warm}",
-    )

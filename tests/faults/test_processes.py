@@ -9,6 +9,7 @@ from billiard.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded, Worker
 
 from tests.faults import tripwires
 from tests.faults.steps import (
+    POOLS,
     assert_ran_once,
     expiry,
     finish,
@@ -179,7 +180,7 @@ def test_warm_shutdown_renews_until_the_run_ends_and_then_wakes_the_waiter(make_
     assert_ran_once(site, waiter, after=holder)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
+@pytest.mark.parametrize("pool", POOLS)
 def test_warm_shutdown_parks_a_run_at_its_checkpoint_for_the_next_worker(make_site, pool):
     site = make_site()
     worker = site.worker(pool=pool)

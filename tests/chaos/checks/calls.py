@@ -119,15 +119,20 @@ def _fate(evidence, attempt, parked_at, droppable):
         return "REVOKED: expired, revoked, or a tick that was not needed"
     if droppable and (state, error) == ("FAILURE", "WorkerLostError"):
         return "dropped after Celery had stored WorkerLostError for it"
-    if parked_at:
+    return None if parked_at else _fate_in_transit(evidence, attempt, visits)
+
+
+def _fate_in_transit(evidence, attempt, visits):
+    """The call never reached the database, so only Celery and the broker had it."""
+    killed, bounced = any(v.killed_at for v in visits), any(v.bounced for v in visits)
+    if visits and not (killed or bounced):
         return None
-    # From here on the call never reached the database, so Celery alone had it.
-    if not visits:
-        return "lost by Celery or the broker before it reached a task"
-    if visits[-1].killed_at:
-        return "lost by Celery: acknowledged early, then killed before its first commit"
-    if any(visit.bounced for visit in visits):
-        return "lost by Celery or the broker after going back there during a database outage"
+    if attempt in evidence.flushed:
+        return "lost: its message was in the broker when that was flushed"
+    if killed and visits[0].task not in ACKS_LATE:
+        return "lost: acknowledged early, and its process was killed before its first commit"
+    if evidence.events["killed"]:
+        return "lost: Celery had taken its message when a process or the broker was killed"
     return None
 
 

@@ -1,0 +1,52 @@
+"""A worker uses no more after ten thousand runs than after five hundred."""
+
+import psutil
+import pytest
+from celery import current_app
+
+from tests.faults.steps import POOLS
+
+pytestmark = pytest.mark.servers("redis-server")
+
+RUNS = 10_000
+
+
+def send_brief_calls(count):
+    for number in range(count):
+        # Every twentieth wants the lease of the one before it, so that some are parked.
+        current_app.send_task("brief", [number - (number % 20 == 1)], ignore_result=True)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("pool", POOLS)
+def test_many_runs_leak_no_threads_files_or_connections(make_site, postgresql, pool):
+    # For speed: otherwise some pools idle between batches, and each greenlet builds a backend.
+    settings = {"CELERY_WORKER_PREFETCH_MULTIPLIER": 0, "CELERY_RESULT_BACKEND_THREAD_SAFE": True}
+    site = make_site(ttl=30, settings=settings)
+    worker = site.worker(pool=pool)
+    processes = [psutil.Process(worker.pid), *worker.children()]
+
+    def succeeded():
+        sql = "SELECT count(*) FROM maintenance_run WHERE result = 'succeeded'"
+        return postgresql.query(sql, database=site.database.name)[0][0]
+
+    def run_until(total):
+        site.call(send_brief_calls, total - succeeded())
+        site.wait_until(lambda: succeeded() == total, f"{total} runs", interval=0.25)
+
+    def usage():
+        return (
+            sum(process.num_threads() for process in processes),
+            sum(process.num_fds() for process in processes),
+            len(postgresql.connections_to(site.database.name)),
+        )
+
+    run_until(500)
+    warm = usage()
+    for total in range(1000, RUNS + 1, 1000):
+        run_until(total)
+
+    site.wait_until(
+        lambda: all(now <= then for now, then in zip(usage(), warm, strict=True)),
+        f"threads, files and connections to be back at {warm}",
+    )
