@@ -1,0 +1,48 @@
+import pytest
+
+from maintenance.diagnosis import diagnose, summary
+from maintenance.rules.records import Call, Stage, Streak
+from maintenance.rules.spec import Spec
+from maintenance.rules.states import Facts, Finding, State, Wait, findings
+from maintenance.status import LeaseStatus, Status, TaskStatus
+
+SUMMARIES = {
+    State.UNKNOWN: "unknown: KeyError",
+    State.STARVED: "starved for 20 min (limit 10 min)",
+    State.OVERDUE: "overdue: no tick of `KeyError` arrived, due 20 min ago (limit 10 min)",
+    State.FAILING: "failing: its last run raised KeyError 20 min ago",
+    State.OVERRUNNING: "overrunning for 20 min (limit 10 min)",
+    State.PAUSED: "paused, with work waiting for 20 min (limit 10 min)",
+    State.RUNNING: "running for 20 min (limit 10 min)",
+    State.WAITING: "waiting for 20 min (limit 10 min)",
+    State.OK: "ok",
+    State.NEW: "new: it has not succeeded yet",
+}
+
+
+@pytest.mark.parametrize("state", State)
+def test_every_state_has_its_words(state):
+    assert summary(Finding(state, 1200, 600, detail="KeyError")) == SUMMARIES[state]
+
+
+def test_the_message_that_wakes_an_operator():
+    now, heavy = 10**6, ("heavy",)
+    since, taken = now - 130 * 60, now - 95 * 60
+    holder = Call(
+        id="r:0", task="reindex", lease_set=heavy, max_wait=600, max_hold=3600, lease_ttl=60,
+        stage=Stage.RUNNING, host="worker-3", started_at=taken, checkpoint_at=now - 80 * 60,
+        held_until=now + 56,
+    )  # fmt: skip
+    streak = Streak(
+        task="backup", opened_at=since, since=since, latest=now, reason="lease-held",
+        blocked_by="reindex", costs={"sync": 35 * 60}, charged_from=taken,
+    )  # fmt: skip
+    spec, waits = Spec("backup", 600, heavy, True), [Wait(heavy, since, 600, "", 1)]
+    facts = Facts(spec, last_success_at=now - 26 * 3600, streak=streak, waits=waits)
+    task = TaskStatus(facts, findings(facts, [], now))
+    status = Status(now, [task], [LeaseStatus("heavy", 1, "held", [holder], [], 1, [])], [], {})
+    assert " ".join(diagnose(status, task)) == (
+        "backup starved for 2 h 10 min (limit 10 min). Last success 26 h ago. `heavy` is held by "
+        "reindex on worker-3 for 95 min, heartbeat 4 s ago, no checkpoint for 80 min. "
+        "Earlier blocker: sync, 35 min."
+    )

@@ -1,0 +1,78 @@
+import signal
+import sys
+
+import psutil
+import pytest
+
+RUN = ["-m", "django", "maintenance", "run", "--lease", "heavy"]
+# Both ignore SIGTERM, and the child leaves the process group.
+STUBBORN = """
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    os.setsid()
+    print("ready", flush=True)
+time.sleep(170)
+"""
+
+
+def start(site, name, *options, program=("sh", "-c", "echo ready; exec sleep 170")):
+    return site.spawn(name, [*RUN, "--name", name, *options, "--", *program])
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(("program", "code"), [(["sh", "-c", "exit 7"], 7), (["./missing"], 127)])
+def test_a_non_zero_exit_is_passed_on_and_is_a_failed_run(new_site, program, code):
+    site = new_site()
+    assert start(site, "dump", program=program).wait() == code
+    assert site.task_status("dump")["state"] == "failing"
+
+
+def test_waiting_giving_up_dying_and_signals(new_site):
+    site = new_site()
+    holder = start(site, "holder")
+    holder.wait_for_log("ready")
+    dead = start(site, "dead", "--wait", "5m")
+    dead.wait_for_log("held by holder")
+    impatient = start(site, "impatient")
+    patient = start(site, "patient", "--wait", "5m", program=["echo", "$HOME;"])
+    assert impatient.wait() == 75
+    assert "ready" not in impatient.log
+    patient.wait_for_log("Waiting up to 5 min for 'heavy'")
+    dead.kill()
+    assert holder.stop() == 128 + signal.SIGTERM
+    assert patient.wait() == 0
+    assert patient.log.endswith("$HOME;\n")
+
+
+@pytest.mark.parametrize("blow", ["release", "kill"])
+def test_the_program_and_its_children_are_stopped(new_site, blow):
+    site = new_site()
+    run = start(site, "dump", "--kill-after", "0.2", program=[sys.executable, "-c", STUBBORN])
+    run.wait_for_log("ready")
+    family = run.children()
+    assert len(family) == 3
+    if blow == "kill":
+        run.signal(signal.SIGKILL)
+    else:
+        fence = site.status()["leases"][0]["holders"][0]["fence"]
+        site.manage("maintenance", "release", "heavy", "--fence", str(fence))
+    assert run.wait() == (-signal.SIGKILL if blow == "kill" else 76)
+    site.wait_until(lambda: not any(map(alive, family)), "the program's processes to end")
+
+
+def test_a_command_re_enters_the_hold_only_while_it_lasts(new_site):
+    site = new_site()
+    inner = [sys.executable, *RUN, "--name", "inner", "--", "printenv", "MAINTENANCE_HOLD"]
+    outer = start(site, "outer", program=inner)
+    assert outer.wait() == 0
+    assert "/" in outer.log
+    start(site, "holder").wait_for_log("ready")
+    late = site.spawn("late", inner[1:], env={"MAINTENANCE_HOLD": outer.log.strip()})
+    assert late.wait() == 75
