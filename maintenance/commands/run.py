@@ -86,6 +86,7 @@ class Run(Subcommand):
             raise CommandError("Name the program to run, after `--`.")
         if os.name != "posix":
             raise CommandError("`run` needs POSIX signals. Use maintenance.hold() instead.")
+        options.name = options.name or "+".join(sorted(set(options.lease)))[:NAME_LENGTH]
         program = Program(argv, options.kill_after)
         tuning = {option: getattr(options, option) for option in _HOLD_OPTIONS}
         leases, asked_at = ", ".join(map(repr, options.lease)), time.monotonic()
@@ -115,12 +116,11 @@ class Run(Subcommand):
 
     @contextmanager
     def _explaining_the_wait(self, options: Namespace) -> Iterator[set[str]]:
-        name = options.name or "+".join(sorted(set(options.lease)))[:NAME_LENGTH]
         causes: set[str] = set()
 
         def explain(outcome: DeferralOutcome, **_: object) -> None:
             # A decision also announces the deferrals of the other calls that it touched.
-            if outcome.task_name == name and _cause(outcome) not in causes:
+            if outcome.task_name == options.name and _cause(outcome) not in causes:
                 causes.add(_cause(outcome))
                 leases = ", ".join(map(repr, options.lease))
                 wait = f"Waiting up to {duration(options.wait)} for {leases}: {_cause(outcome)}."
