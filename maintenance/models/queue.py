@@ -31,6 +31,7 @@ class Call(Table):
     schedule = NameField(null=True)
     twin = models.CharField(max_length=32, null=True)
     has_message = models.BooleanField(null=True)
+    unobserved = models.BooleanField(null=True)
     expires_at = models.FloatField(null=True)
 
     stage = models.CharField(max_length=8)

@@ -86,11 +86,10 @@ def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:
             return Skipped("not needed: its twin ran within min_interval")
     if tick or arrival.merge:
         twins = _living_twins(board, call)
-        places = _kept_places(board, call) if tick else []
-        if waiting := _twin_to_join(call, [*twins, *places]):
-            for place in places:
-                if place is not waiting:
-                    board.remove(place)
+        if waiting := _twin_to_join(call, twins):
+            for twin in twins:
+                if tick and twin.stage == Stage.EXPIRED and twin is not waiting:
+                    board.remove(twin)
             if tick and not waiting.yielded:
                 _replace(board, waiting, call)
                 return _try_to_start(board, arrival, call, deferral=True)
@@ -190,14 +189,11 @@ def _living_twins(board: Board, call: Call) -> list[Call]:
     return board.twins(call)
 
 
-def _kept_places(board: Board, tick: Call) -> list[Call]:
-    """Those of its schedule's expired ticks, whose arguments may have been others. Oldest first."""
-    places = board.with_twin(tick.series) if tick.schedule else []
-    return sorted(places, key=lambda place: place.turn)
-
-
 def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
-    waiting = [twin for twin in twins if twin.stage in WAITING]
+    waiting = sorted(
+        (twin for twin in twins if twin.stage in WAITING),
+        key=lambda twin: (twin.stage == Stage.EXPIRED, twin.turn),
+    )
     if call.kind == Kind.TICK:
         return next((t for t in waiting if t.kind == Kind.TICK or t.yielded), None)
     # Work that has begun may already be past what the new call is about.

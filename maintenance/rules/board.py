@@ -26,7 +26,7 @@ class Source(Protocol):
     def pauses(self) -> Sequence[Pause]: ...
     def calls(self, ids: Collection[str]) -> Iterable[Call]: ...
     def claims(self, leases: Collection[str]) -> Iterable[Call]: ...
-    def twins(self, twin: str) -> Iterable[Call]: ...
+    def twins(self, keys: Sequence[str]) -> Iterable[Call]: ...
     def backlog(self, lane: str, limit: int) -> Sequence[Call]: ...
     def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
@@ -94,12 +94,11 @@ class Board:
         self.load([lease])
         return [c for c in self.calls.values() if c.stage in CLAIMING and lease in c.leases]
 
-    def with_twin(self, twin: str) -> list[Call]:
-        self.adopt(self.source.twins(twin))
-        return [call for call in self.calls.values() if call.twin == twin]
-
     def twins(self, call: Call) -> list[Call]:
-        return [twin for twin in self.with_twin(call.twin) if twin.id != call.id]
+        """With them, the places that its schedule's expired ticks have left, if it has one."""
+        keys = call.twin_keys
+        self.adopt(self.source.twins(keys))
+        return [c for c in self.calls.values() if c.twin in keys and c.id != call.id]
 
     def touch(self, call: Call) -> None:
         self.touched[call.id] = call
@@ -118,6 +117,8 @@ class Board:
 
     def load_streaks(self, tasks: Iterable[str]) -> None:
         if missing := set(tasks) - self.streaks.keys():
+            # The streaks of everyone who waits here will be wanted before the decision ends.
+            missing |= {c.task for c in self.calls.values() if c.in_streak} - self.streaks.keys()
             self.streaks.update(dict.fromkeys(missing))
             for streak in self.source.streaks(missing):
                 self.stored_streaks[streak.task] = streak
@@ -136,12 +137,14 @@ class Board:
         self.cleared_tasks.add(task)
         self.standings = {key: kept for key, kept in self.standings.items() if key[0] != task}
 
-    def waiting_count(self, task: str) -> int:
-        """How many deferred calls of the task wait, with this decision's changes."""
+    def unread_count(self, task: str) -> int:
+        """How many deferred calls of the task wait beyond those that this decision has read."""
         self.load_streaks([task])
         stored = self.stored_streaks.get(task)
-        before, after = (
-            sum(call.task == task and call.in_streak for call in calls.values())
-            for calls in (self.stored_calls, self.calls)
-        )
-        return (stored.waiting if stored else 0) + after - before
+        read = sum(call.task == task and call.in_streak for call in self.stored_calls.values())
+        return (stored.waiting if stored else 0) - read
+
+    def waiting_count(self, task: str) -> int:
+        """How many deferred calls of the task wait, with this decision's changes."""
+        here = sum(call.task == task and call.in_streak for call in self.calls.values())
+        return self.unread_count(task) + here

@@ -54,7 +54,8 @@ def rejoin(board: Board, call: Call) -> None:
 
 def drop(board: Board, call: Call, why: str) -> None:
     """The call will never run. One that Celery knows of stays until its state has said why."""
-    if not call.has_message:
+    # A cancelled call's row has a second use: it keeps a redelivered message from reviving it.
+    if not call.has_message or (call.unobserved and why not in set(StreakEnd)):
         board.remove(call)
         return
     board.move(call, Stage.DROPPED)
@@ -78,7 +79,7 @@ def expire(board: Board, call: Call) -> None:
         kept = replace(
             call, id=digest(call.id, "place"), task_id="", has_message=False, expires_at=None
         )
-        kept.twin = call.series if call.schedule else call.twin
+        kept.twin = call.twin_keys[-1]
         board.move(kept, Stage.EXPIRED)
     elif call.in_streak:
         streaks.turn_away(board, call)

@@ -38,11 +38,12 @@ def next_up(board: Board, member: Call, lease: str) -> list[Call]:
     if room <= 0:
         return []
     lane = lane_of(member, lease)
-    gone = sum(
-        stored.lane == lane and (call_id not in board.calls or board.calls[call_id].lane != lane)
-        for call_id, stored in board.stored_calls.items()
-    )
-    board.adopt(board.source.backlog(lane, room + gone))
+    if board.unread_count(member.task):
+        gone = sum(
+            stored.lane == lane and getattr(board.calls.get(call_id), "lane", None) != lane
+            for call_id, stored in board.stored_calls.items()
+        )
+        board.adopt(board.source.backlog(lane, room + gone))
     return sorted((c for c in board.calls.values() if c.lane == lane), key=lambda c: c.turn)[:room]
 
 

@@ -99,6 +99,7 @@ class Call:
     schedule: str = ""
     twin: str = ""
     has_message: bool = False
+    unobserved: bool = False  # it keeps no Celery state, and no canvas follows it
     expires_at: float | None = None
 
     stage: str = Stage.READY
@@ -139,9 +140,9 @@ class Call:
         return self.id.partition(":")[0]
 
     @property
-    def series(self) -> str:
-        """The half of `twin` that leaves out the arguments and the queue."""
-        return self.twin[: len(self.twin) // 2]
+    def twin_keys(self) -> tuple[str, ...]:
+        """`twin`, and for a named schedule also its half that ignores arguments and queue."""
+        return (self.twin, self.twin[: len(self.twin) // 2]) if self.schedule else (self.twin,)
 
     @property
     def deadline(self) -> float:

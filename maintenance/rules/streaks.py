@@ -85,11 +85,8 @@ def end(board: Board, streak: Streak, how: StreakEnd) -> None:
 def _oldest_wait(board: Board, task: str) -> float | None:
     # The source answers as of before this decision: read past the rows it may have changed.
     on_board = sum(call.task == task for call in board.stored_calls.values())
-    moments: list[float | None] = [
-        since
-        for call_id, since in board.source.longest_deferred(task, on_board + 1)
-        if call_id not in board.stored_calls
-    ]
+    rows = board.source.longest_deferred(task, on_board + 1) if board.unread_count(task) else ()
+    moments: list[float | None] = [since for key, since in rows if key not in board.stored_calls]
     moments += [c.deferred_since for c in board.calls.values() if c.task == task and c.in_streak]
 
     cleared = task in board.cleared_tasks

@@ -7,6 +7,7 @@ taken in one statement and one order, so decisions cannot deadlock.
 """
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 from zlib import crc32
@@ -24,6 +25,8 @@ from .writing import save
 
 T = TypeVar("T")
 _ALL_LATCHES = tuple(range(16))
+#: Leases that had waiters when this process last looked. It only saves a doomed first attempt.
+_contended: set[str] = set()
 
 
 class Parcel(NamedTuple):
@@ -65,12 +68,12 @@ def decide(
     """
 
     def transact(session: Session) -> Decided[T]:
-        if leases and not session.dialect.single_writer:
-            try:
+        if leases and not session.dialect.single_writer and _contended.isdisjoint(leases):
+            with suppress(ContentionError):
                 return _attempt(session, work, _latches_of(leases), expected, parcel)
-            except ContentionError:
-                pass
-        return _attempt(session, work, _ALL_LATCHES, expected, parcel)
+        decided = _attempt(session, work, _ALL_LATCHES, expected, parcel)
+        _remember_contention(decided.board)
+        return decided
 
     return lines.main.run(transact)
 
@@ -110,6 +113,14 @@ def _attempt(
     for run in board.runs:
         pulse.remove(session.connection, run.call.token)
     return Decided(value, board)
+
+
+def _remember_contention(board: Board) -> None:
+    if len(_contended) > 1000:
+        _contended.clear()
+    _contended.difference_update(board.loaded_leases)
+    waiters = (call for call in board.calls.values() if call.stage != Stage.RUNNING)
+    _contended.update(lease for call in waiters for lease in call.leases)
 
 
 def _latches_of(leases: Collection[str]) -> tuple[int, ...]:

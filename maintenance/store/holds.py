@@ -68,9 +68,7 @@ def arrive(
     if call.kind != Kind.INLINE:
         expected.append(results_query(call.id))
     if call.twin:
-        expected.append(twins_query(call.twin))
-    if call.schedule:
-        expected.append(twins_query(call.series))
+        expected.append(twins_query(call.twin_keys))
     return decide(work, leases=call.lease_set, expected=expected, parcel=parcel)
 
 

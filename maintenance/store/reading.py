@@ -34,8 +34,9 @@ def claims_query(leases: Collection[str]) -> Statement:
     return Statement(sql, tuple(sorted(leases)))
 
 
-def twins_query(twin: str) -> Statement:
-    return Statement(f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.twin = %s", (twin,))
+def twins_query(keys: Sequence[str]) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.twin IN ({marks(keys)})"
+    return Statement(sql, tuple(keys))
 
 
 def results_query(call_id: str) -> Statement:
@@ -84,8 +85,8 @@ class Reader:
     def claims(self, leases: Collection[str]) -> list[Call]:
         return self.matching(claims_query(leases))
 
-    def twins(self, twin: str) -> list[Call]:
-        return self.matching(twins_query(twin))
+    def twins(self, keys: Sequence[str]) -> list[Call]:
+        return self.matching(twins_query(keys))
 
     def backlog(self, lane: str, limit: int) -> list[Call]:
         return self.where(f"c.lane = %s ORDER BY c.turn LIMIT {limit}", lane)

@@ -113,6 +113,7 @@ class Gate:
             twin=envelope.twin() if envelope.from_beat or self._merges else "",
             expires_at=envelope.expires_at,
             worker=family.enlist(),
+            unobserved=not (envelope.keeps_result or envelope.in_canvas),
             lineage=envelope.lineage,
             # A wake waits for a rate limit's token like any message; a resent one spends another.
             grant_seconds=2 / per_second if per_second else 0,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from celery.contrib.django.task import DjangoTask
+from celery.exceptions import Ignore
 from django.core.exceptions import ImproperlyConfigured
 
 from maintenance import celery_apps
@@ -53,7 +54,11 @@ class LeasedTask(_Base):
 
         # A task that calls itself sees its worker's request, but is under a hold by then.
         if not (request.called_directly or request.is_eager or active.get()):
-            return Gate(self, guard, lease_names, args, kwargs).run(body)
+            try:
+                return Gate(self, guard, lease_names, args, kwargs).run(body)
+            except Ignore as ignore:
+                # Celery formats its traceback twice, which costs as much as the deferral did.
+                raise ignore.with_traceback(None) from None
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
         with guarded(guard, lease_names(args, kwargs), stand_in=stand_in):

@@ -41,8 +41,8 @@ class Memory:
             c for c in everyone if c.stage in CLAIMING and set(c.leases) & set(leases)
         )
 
-    def twins(self, twin):
-        return self._read(c for c in self.stored.values() if c.twin == twin)
+    def twins(self, keys):
+        return self._read(c for c in self.stored.values() if c.twin in keys)
 
     def backlog(self, lane, limit):
         calls = sorted((c for c in self.stored.values() if c.lane == lane), key=lambda c: c.turn)
