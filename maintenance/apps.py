@@ -11,6 +11,7 @@ class MaintenanceConfig(AppConfig):
     def ready(self) -> None:
         from . import checks, periodic_tasks, schedules
         from .conf import hide_notify_urls, parse
+        from .store import lines
         from .worker import discovery, hooks
 
         register(checks.check_project, "maintenance")
@@ -21,5 +22,8 @@ class MaintenanceConfig(AppConfig):
         setting = getattr(settings, "MAINTENANCE", {})
         parsed, problems = parse(setting)
         hide_notify_urls(setting, parsed)
-        if parsed.tasks and not problems:
+        if problems:
+            return
+        lines.prefer_immediate_transactions()
+        if parsed.tasks:
             discovery.adopt_listed_tasks()

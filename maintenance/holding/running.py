@@ -1,9 +1,9 @@
 """The two ends of a run that every kind of caller shares: keeping the hold, and giving it back."""
 
+import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from celery.exceptions import Ignore, Reject, Retry
@@ -46,11 +46,9 @@ class Body:
 
     def __init__(self, hold: Hold) -> None:
         self._hold, self._before = hold, active.get()
-        self._undo = ExitStack()
 
     def __enter__(self) -> None:
         active.set(self._hold)
-        self._undo.enter_context(_immediate_sqlite_transactions())
         if self._hold._tenure:
             self._hold._tenure.interrupt.arm()
         self._hold._raise_if_lost()
@@ -64,7 +62,6 @@ class Body:
             self._hold._tenure.interrupt.disarm()
         if self._hold in chain(active.get()):
             active.set(self._before)
-        self._undo.close()
 
 
 def ending_of(error: BaseException | None) -> Ending:
@@ -104,7 +101,7 @@ def release(
     ending = ending._replace(resumable=hold._cursor is not None)
     give_up_at = time.monotonic() + _LONGEST_RELEASE_SECONDS
     try:
-        while True:
+        for attempt in itertools.count():
             # A process that is being stopped has no time to wait.
             last_try = tenure.lost or ending.result == Result.LOST or time.monotonic() > give_up_at
             try:
@@ -112,8 +109,11 @@ def release(
             except StoreUnavailableError as error:
                 if last_try or lines.in_test_transaction():
                     logger.warning("The end of %r could not be recorded: %s", spec.name, error)
-                    return None
+                    break
+                if not attempt:
+                    logger.warning("Cannot record the end of %r yet: %s", spec.name, error)
             time.sleep(0.25)
+        return None
     finally:
         keeper.let_go(tenure)
 
@@ -124,22 +124,3 @@ def loss_unseen(ending: Ending, finished: holds.Finished | None) -> LeaseLost | 
     if finished and finished.result == Result.LOST and ending.result in trusted:
         return LeaseLost(keeper.TAKEN)
     return None
-
-
-@contextmanager
-def _immediate_sqlite_transactions() -> Iterator[None]:
-    """Without this, a lease write between an `atomic()` block's read and write would fail it."""
-    connection = lines.django_connection()
-    options = connection.settings_dict["OPTIONS"]
-    if connection.vendor != "sqlite" or options.get("transaction_mode"):
-        yield
-        return
-    project = connection.settings_dict
-    # The settings are for a connection opened later, the attribute for one that is open.
-    connection.settings_dict = {**project, "OPTIONS": {**options, "transaction_mode": "IMMEDIATE"}}
-    vars(connection)["transaction_mode"] = "IMMEDIATE"
-    try:
-        yield
-    finally:
-        connection.settings_dict = project
-        vars(connection)["transaction_mode"] = None

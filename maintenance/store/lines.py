@@ -100,6 +100,12 @@ def django_connection() -> BaseDatabaseWrapper:
     return connections[database_alias()]
 
 
+def prefer_immediate_transactions() -> None:
+    """In SQLite's default mode, a lease write fails an `atomic()` block that has only read yet."""
+    if django_connection().vendor == "sqlite":
+        django_connection().settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
+
+
 def in_test_transaction() -> bool:
     """Whether a second connection would see another world than this thread's test does."""
     connection = django_connection()

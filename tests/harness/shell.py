@@ -7,14 +7,12 @@ from tests.harness.waiting import TIMEOUT
 class Shell:
     """A long-lived process inside a site. It answers in milliseconds; manage.py takes a second."""
 
-    def __init__(self, site, settings):
+    def __init__(self, site):
         self._lock = threading.Lock()
         self._connection, remote = Pipe()
         with remote:
             arguments = ["-m", "tests.harness.inside.shell", str(remote.fileno())]
-            self.process = site.spawn(
-                "shell", arguments, settings=settings, pass_fds=[remote.fileno()]
-            )
+            self.process = site.spawn("shell", arguments, pass_fds=[remote.fileno()])
 
     def call(self, function, args, kwargs):
         with self._lock:

@@ -1,6 +1,5 @@
 import atexit
 import contextlib
-import copy
 import itertools
 import os
 import pickle
@@ -107,7 +106,6 @@ class Site:
             *(*CELERY, "beat", "--loglevel=INFO", f"--scheduler={scheduler}"),
             *(f"--schedule={self.directory / name}", "--max-interval=1", *args),
         ]
-        settings = self._with_immediate_transactions(settings)
         beat = self.spawn(name, arguments, settings=settings, env=env)
         if wait:
             beat.wait_for_log("beat: Starting...")
@@ -160,17 +158,6 @@ class Site:
             **(env or {}),
         }
 
-    def _with_immediate_transactions(self, settings=None):
-        """Return settings for a process that saves schedules. Workers keep SQLite's defaults.
-
-        Saving one reads and then writes, which by default fails if another process writes between.
-        """
-        settings = copy.deepcopy(self.settings | (settings or {}))
-        for database in settings["DATABASES"].values():
-            if database["ENGINE"].endswith("sqlite3"):
-                database.setdefault("OPTIONS", {}).setdefault("transaction_mode", "IMMEDIATE")
-        return settings
-
     # Acting inside the site.
 
     def call(self, function, /, *args, **kwargs):
@@ -182,7 +169,7 @@ class Site:
         if self._shell and not self._shell.process.running:
             self._shell.close()
             self._shell = None
-        self._shell = self._shell or Shell(self, self._with_immediate_transactions())
+        self._shell = self._shell or Shell(self)
 
     def send(self, task, args=(), kwargs=None, **options):
         """Send a task by name, or a signature or canvas, and return the id of its result."""
