@@ -18,10 +18,19 @@ class Forget(Subcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("task", metavar="TASK", help="a task's name, or that of a hold")
+        parser.add_argument(
+            "--lease",
+            help="for a tenant that is gone: clear only the failure, lateness or given-up work "
+            "on this lease, and drop no call",
+        )
         add_operator_arguments(parser)
 
     def handle(self, options: Namespace) -> None:
         name = find_task(readable_status(), options.task).name
+        if options.lease is not None:
+            operations.forget_lease(name, options.lease, operator_from(options))
+            self.say(f"Forgot what was on record against {name!r} on {options.lease!r}.")
+            return
         dropped = operations.forget(name, operator_from(options))
         self.say(f"Forgot {name!r}, and dropped {plural(dropped, 'waiting call')}.")
         if remaining := read_status().task(name):

@@ -1,4 +1,5 @@
 import json
+import socket
 from argparse import ArgumentTypeError
 
 import pytest
@@ -96,6 +97,29 @@ def test_forget_drops_waiting_calls(stage):
     stage.call(stage.task("backup"))
     assert "dropped 1 waiting call" in maintenance("forget", "backup").out
     assert streak("backup") is None
+
+
+def test_forget_clears_one_tenant(stage):
+    stage.call(stage.task("sync", lambda tenant: 1 / tenant, lease="tenant-{tenant}"), 0)
+    assert maintenance("forget", "sync", "--lease", "tenant-1").code == 1
+    assert maintenance("check", "--task", "sync").code == 2
+    assert maintenance("forget", "sync", "--lease", "tenant-0").code == 0
+    assert maintenance("check", "--task", "sync").code == 0
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refuses", "never answers"])
+def test_check_is_unknown_when_the_server_is_unreachable(new_site, listens):
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+        database = {"ENGINE": "django.db.backends.postgresql", "NAME": "away", "HOST": "127.0.0.1"}
+        settings = {"DATABASES": {"default": database | {"PORT": server.getsockname()[1]}}}
+        done = new_site(migrate=False).manage(
+            "maintenance", "check", settings=settings, check=False
+        )
+    assert (done.returncode, done.stderr, done.stdout.count("\n")) == (3, "", 1)
+    assert done.stdout.startswith("UNKNOWN: ")
 
 
 def test_sweep_wakes_a_call_whose_pause_has_ended(stage):

@@ -1,10 +1,12 @@
 import pytest
 
+from maintenance import operations
 from maintenance.diagnosis import diagnose, summary
-from maintenance.rules.records import Call, Stage, Streak
+from maintenance.rules.records import Call, Scope, Stage, Streak
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Finding, State, Wait, findings
-from maintenance.status import LeaseStatus, Status, TaskStatus
+from maintenance.status import LeaseStatus, Status, TaskStatus, read_status
+from tests.operator.command_tools import stage_fixture  # noqa: F401
 
 SUMMARIES = {
     State.UNKNOWN: "unknown: KeyError",
@@ -46,3 +48,35 @@ def test_the_message_that_wakes_an_operator():
         "reindex on worker-3 for 95 min, heartbeat 4 s ago, no checkpoint for 80 min. "
         "Earlier blocker: sync, 35 min."
     )
+
+
+def why(name):
+    status = read_status()
+    return " ".join(diagnose(status, status.task(name)))
+
+
+def test_a_pause_says_who_why_and_for_how_long(stage):
+    operations.pause(Scope.LEASE, "heavy", 19830, operations.operator("ops", "release 4.2"))
+    stage.call(stage.task("backup"))
+    assert "`heavy` is paused by ops for another 5 h 30 min: release 4.2." in why("backup")
+
+
+def test_a_queue_with_no_worker_and_the_tasks_ahead_are_named(stage):
+    holder = stage.start(stage.task("sync"))
+    stage.call(stage.task("orphan", max_wait=100))
+    stage.call(stage.task("backup"))
+    assert "Ahead of it for `heavy`: orphan." in why("backup")
+    holder.end()
+    stage.pass_time(6)
+    assert "no worker has taken it" in why("orphan")
+    assert "`heavy` is granted to it" in why("backup")
+
+
+def test_a_failure_names_its_tenant_and_class_but_not_its_message(stage):
+    def body(tenant):
+        raise KeyError("s3cret")
+
+    stage.call(stage.task("sync", body, lease="tenant-{tenant}"), 7)
+    assert why("sync").startswith("sync failing: its last run raised KeyError")
+    assert why("sync").endswith("This concerns `tenant-7`. No success on record.")
+    assert "s3cret" not in why("sync")

@@ -51,7 +51,7 @@ def test_waiting_giving_up_dying_and_signals(new_site):
     assert patient.log.endswith("$HOME;\n")
 
 
-@pytest.mark.parametrize("blow", ["release", "kill"])
+@pytest.mark.parametrize("blow", ["release", "kill", "kill its supervisor"])
 def test_the_program_and_its_children_are_stopped(new_site, blow):
     site = new_site()
     run = start(site, "dump", "--kill-after", "0.2", program=[sys.executable, "-c", STUBBORN])
@@ -60,10 +60,12 @@ def test_the_program_and_its_children_are_stopped(new_site, blow):
     assert len(family) == 3
     if blow == "kill":
         run.signal(signal.SIGKILL)
+    elif blow == "kill its supervisor":
+        family[0].kill()
     else:
         fence = site.status()["leases"][0]["holders"][0]["fence"]
         site.manage("maintenance", "release", "heavy", "--fence", str(fence))
-    assert run.wait() == (-signal.SIGKILL if blow == "kill" else 76)
+    assert run.wait() == {"kill": -signal.SIGKILL, "release": 76}.get(blow, 128 + signal.SIGKILL)
     site.wait_until(lambda: not any(map(alive, family)), "the program's processes to end")
 
 
@@ -76,3 +78,29 @@ def test_a_command_re_enters_the_hold_only_while_it_lasts(new_site):
     start(site, "holder").wait_for_log("ready")
     late = site.spawn("late", inner[1:], env={"MAINTENANCE_HOLD": outer.log.strip()})
     assert late.wait() == 75
+
+
+# Runs its arguments on a terminal, and types Ctrl-C there once they are ready.
+TYPIST = """
+import os, pty, sys
+def read(terminal):
+    shown = os.read(terminal, 1024)
+    if b"ready" in shown:
+        os.write(terminal, b"\\x03")
+    return shown
+sys.exit(os.waitstatus_to_exitcode(pty.spawn(sys.argv[1:], read)))
+"""
+COUNTS_INTERRUPTS = """
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print("ready", flush=True)
+signal.sigwait([signal.SIGINT])
+sys.exit(42 if signal.sigtimedwait([signal.SIGINT], 1) else 41)
+"""
+
+
+def test_ctrl_c_on_a_terminal_reaches_the_program_once(new_site):
+    site, python = new_site(), sys.executable
+    run = site.spawn("run", ["-c", TYPIST, python, *RUN, "--", python, "-c", COUNTS_INTERRUPTS])
+    assert run.wait() == 41
+    assert site.status()["leases"] == []
