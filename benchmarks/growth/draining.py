@@ -4,7 +4,7 @@ from statistics import median
 
 from benchmarks import by_hand, drains, history
 from benchmarks.backlog import prefill
-from benchmarks.figures import caption, interleaved, spread, table
+from benchmarks.figures import caption, interleaved, progress, spread, table
 from benchmarks.seeding import SHARED_LEASE
 from benchmarks.sites import new_site, require, start_worker, wait_for_entries
 
@@ -14,6 +14,7 @@ def measure(options):
     rates = {count: [] for count in counts}
     for count in interleaved(counts, options.rounds or 1):
         rates[count].append(_drain(count))
+        progress(f"{count} calls: {rates[count][-1]:.0f} a second")
     return [{"calls": count, "per_second": own} for count, own in rates.items()]
 
 
