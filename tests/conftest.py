@@ -6,6 +6,9 @@ from urllib.parse import urlsplit
 import pytest
 from celery import Celery
 
+from maintenance import celery_apps
+from maintenance.testing import captured_deferrals
+from tests.contract.stage import Stage
 from tests.harness import Site, environment
 
 PROGRAMS_BY_MARKER = {
@@ -51,3 +54,29 @@ def new_site():
             return site
 
         yield make
+
+
+@pytest.fixture
+def new_stage(transactional_db, monkeypatch):
+    """Make `Stage`s. Status sees their tasks alone, not those of apps that other tests left."""
+    stages = []
+    monkeypatch.setattr(celery_apps, "loaded", lambda: [made.app for made in stages])
+
+    def make(**conf):
+        stages.append(Stage(monkeypatch, **conf))
+        return stages[-1]
+
+    yield make
+    for made in stages:
+        made.close()
+
+
+@pytest.fixture
+def stage(new_stage):
+    return new_stage()
+
+
+@pytest.fixture
+def outcomes():
+    with captured_deferrals() as captured:
+        yield captured

@@ -171,9 +171,9 @@ def state(task_name):
 
 @contextmanager
 def table_away(table):
-    with connection.cursor() as cursor:
-        cursor.execute(f"ALTER TABLE {table} RENAME TO away")
-        try:
-            yield
-        finally:
-            cursor.execute(f"ALTER TABLE away RENAME TO {table}")
+    """With a new cursor each time, since a failed status closes the connection."""
+    connection.cursor().execute(f"ALTER TABLE {table} RENAME TO away")
+    try:
+        yield
+    finally:
+        connection.cursor().execute(f"ALTER TABLE away RENAME TO {table}")

@@ -1,11 +1,10 @@
-"""What the admin's tests share: fixtures, a way to read pages, and the incident as history."""
+"""What the admin's tests share: a way to read pages, and the incident as history."""
 
 import html
 import json
 import re
 from urllib.parse import urlencode
 
-import pytest
 from django.contrib import admin
 from django.contrib.auth.models import Permission, User
 from django.urls import path, reverse
@@ -13,20 +12,10 @@ from django.urls import path, reverse
 from maintenance.admin import register
 from maintenance.models import Run
 from maintenance.status import read_status
-from tests.contract.stage import Stage
 
 other_site = admin.AdminSite(name="other")
 register(other_site)
 urlpatterns = [path("admin/", admin.site.urls), path("other/", other_site.urls)]
-
-
-@pytest.fixture(name="stage")
-def stage_fixture(transactional_db, monkeypatch):
-    stage = Stage(monkeypatch)
-    # Celery keeps the apps of earlier tests around, and status would list their tasks.
-    monkeypatch.setattr("maintenance.celery_apps.loaded", lambda: [stage.app])
-    yield stage
-    stage.close()
 
 
 def url(page, **query):

@@ -1,10 +1,7 @@
 import io
 from typing import NamedTuple
 
-import pytest
 from django.core.management import CommandError, call_command
-
-from tests.contract.stage import Stage
 
 
 class Done(NamedTuple):
@@ -22,11 +19,3 @@ def maintenance(*arguments):
     except SystemExit as stop:
         code = stop.code
     return Done(code, out.getvalue(), error)
-
-
-@pytest.fixture(name="stage")
-def stage_fixture(transactional_db, monkeypatch):
-    stage = Stage(monkeypatch)
-    yield stage
-    stage.close()
-    stage.app.tasks.clear()  # Status lists the tasks of every app that is still in memory.

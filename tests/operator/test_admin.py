@@ -11,7 +11,7 @@ from maintenance.models import PastStreak, Run
 from maintenance.status import read_status
 from maintenance.testing import busy
 
-from .admin_pages import names, past_streak, rows, run, staff, stage_fixture, url, words  # noqa: F401
+from .admin_pages import names, past_streak, rows, run, staff, url, words
 
 LISTS = [f"{model}_changelist" for model in ("task", "deferral", "lease", "action")]
 

@@ -8,7 +8,7 @@ from maintenance.models import Action
 from maintenance.status import read_status
 from tests.contract.stage import state, streak
 
-from .admin_pages import rows, staff, stage_fixture, url, words  # noqa: F401
+from .admin_pages import rows, staff, url, words
 
 PERMISSIONS = {
     "task_run": "run_task",

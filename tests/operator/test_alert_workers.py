@@ -3,7 +3,7 @@
 from maintenance.models import Chore, Notice
 from tests.harness import wait_until
 
-from .watched import SECRET, loopback_hook  # noqa: F401
+from .watched import SECRET
 
 TASKS = "tests.operator.alerting_tasks"
 

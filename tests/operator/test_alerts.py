@@ -17,9 +17,10 @@ from maintenance.rules.records import Scope
 from maintenance.signals import task_alert
 from maintenance.store import lines
 from maintenance.store.operating import Operator
+from tests.contract.stage import table_away
 from tests.harness import wait_until
 
-from .watched import SECRET, lone_stage, loopback_hook, serving_hook, table_away  # noqa: F401
+from .watched import SECRET, serving_hook
 
 OPERATOR = Operator("operator", "")
 

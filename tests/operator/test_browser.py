@@ -17,7 +17,7 @@ from maintenance.status import read_status
 from maintenance.timeline import BUCKETS
 from tests.contract.stage import state
 
-from .admin_pages import run, stage_fixture, stage_incident, url  # noqa: F401
+from .admin_pages import run, stage_incident, url
 
 pytestmark = pytest.mark.browser
 

@@ -7,7 +7,7 @@ import pytest
 from maintenance.commands import times
 from maintenance.models import Action
 from tests.contract.stage import streak
-from tests.operator.command_tools import maintenance, stage_fixture  # noqa: F401
+from tests.operator.command_tools import maintenance
 
 
 @pytest.mark.parametrize("text", ["90m", "1h30m", "1h 30m", "1.5h", "90 minutes", "1:30", "5400"])

@@ -6,7 +6,6 @@ from maintenance.rules.records import Call, Scope, Stage, Streak
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Finding, State, Wait, findings
 from maintenance.status import LeaseStatus, Status, TaskStatus, read_status
-from tests.operator.command_tools import stage_fixture  # noqa: F401
 
 SUMMARIES = {
     State.UNKNOWN: "unknown: KeyError",

@@ -10,9 +10,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from maintenance import hold, metrics
 from maintenance.metrics import MetricsView
+from tests.contract.stage import table_away
 from tests.harness.environment import REPOSITORY
 
-from .watched import SECRET, lone_stage, table_away  # noqa: F401
+from .watched import SECRET
 
 RULES = REPOSITORY / "docs" / "prometheus-rules.yml"
 BEARER = {"Authorization": f"Bearer {SECRET}"}

@@ -17,12 +17,18 @@ from maintenance import schedules
 from maintenance.models import Call, PastStreak, Schedule
 from maintenance.status import read_status
 from maintenance.store.session import Session
+from maintenance.values import model_datetime
 from tests.contract.stage import state, streak
 
-from .watched import go_to, lone_stage, moment, now  # noqa: F401
+from .watched import go_to, moment, now
 
 HOUR, DAY = 3600, 86400
 NAME = "backup schedule"
+
+
+@pytest.fixture(autouse=True)
+def _django_follows_the_stages_clock(stage, monkeypatch):
+    monkeypatch.setattr(timezone, "now", lambda: model_datetime(now()))
 
 
 @pytest.fixture

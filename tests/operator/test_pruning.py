@@ -18,7 +18,7 @@ from maintenance.store import pruning
 from maintenance.store.operating import Operator
 from tests.contract.stage import state
 
-from .watched import lone_stage, now  # noqa: F401
+from .watched import now
 
 DAY = 86400
 OPERATOR = Operator("operator", "")

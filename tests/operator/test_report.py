@@ -6,7 +6,7 @@ import pytest
 from maintenance.models import PastStreak, Run, Task
 from maintenance.report import compile_report
 from maintenance.status import read_status
-from tests.operator.command_tools import maintenance, stage_fixture  # noqa: F401
+from tests.operator.command_tools import maintenance
 
 
 def test_figures_at_the_edges_of_the_range(stage):

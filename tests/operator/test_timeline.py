@@ -7,7 +7,7 @@ from maintenance.models import PastStreak, Run
 from maintenance.status import read_status
 from maintenance.timeline import BUCKETS, NAMED_TASKS, OTHERS, read_timeline
 
-from .admin_pages import past_streak, run, stage_fixture, url  # noqa: F401
+from .admin_pages import past_streak, run, url
 
 
 def lanes(status, length=3600):

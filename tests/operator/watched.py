@@ -1,4 +1,4 @@
-"""Fixtures and tools for the tests of alerts, metrics and schedules."""
+"""Tools for the tests of alerts, metrics and schedules."""
 
 import json
 import threading
@@ -6,15 +6,8 @@ from contextlib import contextmanager
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import pytest
-from django.db import connection
-from django.utils import timezone
-
-from maintenance import celery_apps
 from maintenance.store import lines
 from maintenance.store.session import Session
-from maintenance.values import model_datetime
-from tests.contract.stage import Stage
 
 SECRET = "s3cr3t-hook-token"
 
@@ -29,26 +22,6 @@ def moment(text):
 
 def go_to(stage, text):
     stage.pass_time(moment(text) - now())
-
-
-@contextmanager
-def table_away(table):
-    """With a new cursor each time, since a failed status closes the connection."""
-    connection.cursor().execute(f"ALTER TABLE {table} RENAME TO away")
-    try:
-        yield
-    finally:
-        connection.cursor().execute(f"ALTER TABLE away RENAME TO {table}")
-
-
-@pytest.fixture(name="stage")
-def lone_stage(transactional_db, monkeypatch):
-    """A stage that sees no other test's tasks, and whose clock Django follows."""
-    stage = Stage(monkeypatch)
-    monkeypatch.setattr(celery_apps, "loaded", lambda: [stage.app])
-    monkeypatch.setattr(timezone, "now", lambda: model_datetime(now()))
-    yield stage
-    stage.close()
 
 
 class Hook(ThreadingHTTPServer):
@@ -91,9 +64,3 @@ def serving_hook():
         finally:
             hook.may_answer.set()
             hook.shutdown()
-
-
-@pytest.fixture(name="hook")
-def loopback_hook():
-    with serving_hook() as hook:
-        yield hook
