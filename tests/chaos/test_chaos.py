@@ -29,7 +29,8 @@ SABOTAGE = {
 CROWDED = {"download": 5, "archive": 5, "hesitant": 2, "broken": 2, "flaky": 1, "sync": 1}
 
 
-def test_short_run_breaks_no_promise(tmp_path):
+def test_short_run_breaks_no_promise(tmp_path, monkeypatch):
+    monkeypatch.setitem(workload.SHARES, "sync", 0.7)  # So that so few calls are sure to yield.
     outcome = run(seed=1, calls=2000, faults=30, kills=1, keep=tmp_path)
     print(report(outcome))
 

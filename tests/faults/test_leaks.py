@@ -5,10 +5,13 @@ import pytest
 from celery import current_app
 
 from tests.faults.steps import POOLS
+from tests.harness import wait_until
 
 pytestmark = pytest.mark.servers("redis-server")
 
 RUNS = 10_000
+#: A process connects to the broker on sending its first wake, which may be after the warm-up.
+LATE_FILES = 6
 
 
 def send_brief_calls(count):
@@ -42,11 +45,13 @@ def test_many_runs_leak_no_threads_files_or_connections(make_site, postgresql, p
         )
 
     run_until(500)
-    warm = usage()
+    threads, files, connections = usage()
+    limits = threads, files + LATE_FILES, connections
     for total in range(1000, RUNS + 1, 1000):
         run_until(total)
 
-    site.wait_until(
-        lambda: all(now <= then for now, then in zip(usage(), warm, strict=True)),
-        f"threads, files and connections to be back at {warm}",
+    wait_until(
+        lambda: all(used <= limit for used, limit in zip(usage(), limits, strict=True)),
+        f"threads, files and connections to be within {limits}",
+        explain=lambda: f"They are {usage()}.",
     )
