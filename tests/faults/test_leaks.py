@@ -10,8 +10,8 @@ from tests.harness import wait_until
 pytestmark = pytest.mark.servers("redis-server")
 
 RUNS = 10_000
-#: A process connects to the broker on sending its first wake, which may be after the warm-up.
-LATE_FILES = 6
+#: Each of three processes opens five files to send its first wake, maybe after the warm-up.
+LATE_FILES = 3 * 5
 
 
 def send_brief_calls(count):
