@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from dataclasses import fields
+from functools import cached_property
 from operator import attrgetter
 from typing import Protocol
 
@@ -42,7 +43,6 @@ class Board:
         self.slots = slots
         self.can_send = can_send
         self.now = source.now()
-        self.pauses = source.pauses()
         self.turn = source.last_turn()
 
         self.calls: dict[str, Call] = {}
@@ -64,6 +64,10 @@ class Board:
         self.deferrals: list[tuple[Call, Streak]] = []
         #: Calls to wake, or to mark as dropped, once the decision has committed.
         self.outbox: list[Call] = []
+
+    @cached_property
+    def pauses(self) -> Sequence[Pause]:
+        return self.source.pauses()
 
     def next_turn(self) -> int:
         self.turn += 1

@@ -118,6 +118,8 @@ def _refill(board: Board, touched: list[Call], *, promote: bool) -> bool:
 
 
 def _verdicts(board: Board) -> Verdicts:
+    if all(call.stage != Stage.READY for call in board.calls.values()):
+        return {}
     verdicts = blocks(board.calls.values(), board.slots, board.pauses, board.now)
     return {
         call_id: block

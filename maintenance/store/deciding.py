@@ -15,11 +15,11 @@ from zlib import crc32
 from maintenance import celery_apps
 from maintenance.conf import config
 from maintenance.rules.board import Board
-from maintenance.rules.records import Stage
+from maintenance.rules.records import Call, Stage
 from maintenance.rules.settling import conclude
 
 from . import lines, pulse
-from .reading import ContentionError, Reader, clock_query
+from .reading import ContentionError, Reader, opening_queries
 from .session import Session, Statement, marks
 from .writing import save
 
@@ -54,24 +54,27 @@ class Decided(Generic[T]):
     board: Board
 
 
-def decide(
-    work: Callable[[Desk], T],
-    *,
-    leases: Collection[str] | None = None,
-    expected: Collection[Statement] = (),
-    parcel: Callable[[], Parcel] | None = None,
-) -> Decided[T]:
-    """Commit `work`, which may be run more than once.
+class Question(NamedTuple):
+    """What is known of a decision in advance."""
 
-    `leases` are those it concerns if it hopes to meet nobody, `expected` the queries it is sure to
-    make, and `parcel` serializes the caller's own call in case that is parked.
-    """
+    call: Call | None = None  # the caller's own
+    alone: bool = False  # there is no sign yet that it will meet a waiter
+    expected: Collection[Statement] = ()  # queries that it is sure to make
+    parcel: Callable[[], Parcel] | None = None  # serializes the call, in case it is parked
+
+
+_OPEN_QUESTION = Question()
+
+
+def decide(work: Callable[[Desk], T], question: Question = _OPEN_QUESTION) -> Decided[T]:
+    """Commit `work`, which may be run more than once."""
+    leases = question.call.lease_set if question.call and question.alone else ()
 
     def transact(session: Session) -> Decided[T]:
         if leases and not session.dialect.single_writer and _contended.isdisjoint(leases):
             with suppress(ContentionError):
-                return _attempt(session, work, _latches_of(leases), expected, parcel)
-        decided = _attempt(session, work, _ALL_LATCHES, expected, parcel)
+                return _attempt(session, work, question, _latches_of(leases))
+        decided = _attempt(session, work, question, _ALL_LATCHES)
         _remember_contention(decided.board)
         return decided
 
@@ -79,37 +82,32 @@ def decide(
 
 
 def _attempt(
-    session: Session,
-    work: Callable[[Desk], T],
-    latches: tuple[int, ...],
-    expected: Collection[Statement],
-    parcel: Callable[[], Parcel] | None,
+    session: Session, work: Callable[[Desk], T], question: Question, latches: tuple[int, ...]
 ) -> Decided[T]:
-    exclusive = latches == _ALL_LATCHES
+    exclusive, call = latches == _ALL_LATCHES, question.call
     lock = Statement(
         f"SELECT turn FROM maintenance_latch WHERE id IN ({', '.join(map(str, latches))}) "
         f"ORDER BY id{session.dialect.row_lock}"
     )
-    while True:
+    opening = opening_queries(session, call, exclusive=exclusive) if call and call.leases else ()
+    with session.transaction():
+        session.expect(lock, session.clock_query, *opening, *question.expected)
+        turns = [turn for (turn,) in session.rows(lock)]
+        if len(turns) == len(latches):
+            reader = Reader(session, exclusive=exclusive, turn=max(turns))
+            board = Board(reader, config().slots_of, celery_apps.is_loaded)
+            value = work(Desk(board, reader, session))
+            conclude(board)
+            if not exclusive and _involves_waiting(board):
+                raise ContentionError
+            _store_message(session, board, question.parcel)
+            _keep_turn(session, board, max(turns), latches)
+            save(session, board)
+    if len(turns) < len(latches):  # first use, or the tables were emptied, as between tests
         with session.transaction():
-            session.expect(lock, clock_query(session), *expected)
-            turns = [turn for (turn,) in session.rows(lock)]
-            if len(turns) == len(latches):
-                reader = Reader(session, exclusive=exclusive, turn=max(turns))
-                board = Board(reader, config().slots_of, celery_apps.is_loaded)
-                value = work(Desk(board, reader, session))
-                conclude(board)
-                if not exclusive and _involves_waiting(board):
-                    raise ContentionError
-                _store_message(session, board, parcel)
-                _keep_turn(session, board, max(turns), latches)
-                save(session, board)
-                break
-        # First use, or the tables were emptied, as between tests.
-        with session.transaction():
-            session.upsert(
-                "maintenance_latch", "id", [{"id": n, "turn": 0} for n in _ALL_LATCHES], ()
-            )
+            rows = [{"id": number, "turn": 0} for number in _ALL_LATCHES]
+            session.upsert("maintenance_latch", "id", rows, ())
+        return _attempt(session, work, question, latches)
     for run in board.runs:
         pulse.remove(session.connection, run.call.token)
     return Decided(value, board)

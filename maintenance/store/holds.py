@@ -14,13 +14,13 @@ from maintenance.rules.records import Call, Kind, Result, Stage
 from maintenance.rules.spec import Spec
 
 from . import lines, pulse, registry
-from .deciding import Decided, Desk, Parcel, decide
+from .deciding import Decided, Desk, Parcel, Question, decide
 from .reading import (
     Reader,
     calls_query,
     claims_query,
+    pauses_query,
     results_query,
-    streaks_query,
     twins_query,
 )
 from .rows import call_from
@@ -62,14 +62,11 @@ def arrive(
             registry.write(desk.session, spec, desk.board.now)
         return verdict
 
-    expected = [claims_query(call.leases), calls_query([call.id])]
-    if arrival.woken_at is not None:
-        return decide(work, expected=[*expected, streaks_query([call.task])], parcel=parcel)
-    if call.kind != Kind.INLINE:
-        expected.append(results_query(call.id))
-    if call.twin:
+    woken = arrival.woken_at is not None
+    expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
+    if call.twin and not woken:
         expected.append(twins_query(call.twin_keys))
-    return decide(work, leases=call.lease_set, expected=expected, parcel=parcel)
+    return decide(work, Question(call, not woken, expected, parcel))
 
 
 def finish(
@@ -96,12 +93,7 @@ def finish(
             _write_cursor(desk.session, call, cursor.unsaved, board.now)
         return Finished(ending.result, call.id in board.calls)
 
-    return decide(
-        work,
-        leases=None if call.deferred_since else call.lease_set,
-        expected=[claims_query(call.leases), streaks_query([call.task])],
-        parcel=parcel,
-    )
+    return decide(work, Question(call, call.deferred_since is None, parcel=parcel))
 
 
 def record(call: Call, ending: Ending, spec: Spec, seconds: float = 0) -> Decided[None]:
@@ -113,7 +105,7 @@ def record(call: Call, ending: Ending, spec: Spec, seconds: float = 0) -> Decide
         run.outer_leases = run.lease_set
         _end_run(desk, run, ending, spec)
 
-    return decide(work, leases=call.lease_set)
+    return decide(work, Question(call, alone=True))
 
 
 def give_up(call: Call) -> Decided[None]:
@@ -133,7 +125,7 @@ def allow_wake(call: Call) -> Decided[None]:
             if parked.wake_at is not None and not parked.wakes:
                 parked.wake_at = desk.board.now
 
-    return decide(work, expected=[calls_query([call.id])])
+    return decide(work, Question(expected=[calls_query([call.id])]))
 
 
 def is_granted(call: Call) -> bool:
@@ -182,6 +174,7 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
     """Whether a running call has cause to step aside. A glance: it takes no latch."""
 
     def read(session: Session) -> Rivals:
+        session.expect(session.clock_query, pauses_query(session))
         reader = Reader(session, exclusive=False)
         now, pauses = reader.now(), reader.pauses()
         paused = any(pause.covers(call.task, call.leases) for pause in pauses)
@@ -196,7 +189,7 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
 def _end_run(desk: Desk, call: Call, ending: Ending, spec: Spec) -> None:
     succeeded = ending.result == Result.SUCCEEDED
     endings.end_run(desk.board, call, ending, spec)
-    registry.write(desk.session, spec, desk.board.now, succeeded=succeeded)
+    registry.note_run(desk.session, spec, desk.board.now, succeeded=succeeded)
 
 
 def _extend(session: Session, call: Call, also: str = "") -> bool:

@@ -50,13 +50,27 @@ def streaks_query(tasks: Collection[str]) -> Statement:
     return Statement(sql, tuple(sorted(tasks)))
 
 
-def clock_query(session: Session) -> Statement:
-    """The time, and the pauses that have not ended."""
-    clock = session.dialect.clock
+def claimants_query(leases: Collection[str]) -> Statement:
+    sql = f"SELECT call_id FROM maintenance_claim WHERE lease IN ({marks(leases)})"
+    return Statement(sql, tuple(sorted(leases)))
+
+
+def pauses_query(session: Session) -> Statement:
+    # A moment's margin, as this reading of the clock may be later than the decision's own.
     return Statement(
-        f"SELECT {clock}, p.scope, p.name, p.starts_at, p.ends_at FROM (SELECT 1) one "
-        f"LEFT JOIN maintenance_pause p ON p.ends_at > (SELECT {clock}) - 1"
+        "SELECT scope, name, starts_at, ends_at FROM maintenance_pause "
+        f"WHERE ends_at > (SELECT {session.dialect.clock} - 60)"
     )
+
+
+def opening_queries(session: Session, call: Call, *, exclusive: bool) -> list[Statement]:
+    """What any decision about this call reads first."""
+    running = call.stage == Stage.RUNNING
+    if not exclusive:
+        last = streaks_query([call.task]) if running else pauses_query(session)
+        return [claimants_query(call.lease_set), calls_query([call.id]), last]
+    own = [] if running else [calls_query([call.id])]
+    return [claims_query(call.lease_set), pauses_query(session), *own]
 
 
 class Reader:
@@ -66,9 +80,7 @@ class Reader:
         self._session = session
         self._exclusive = exclusive
         self._turn = turn
-        rows = session.rows(clock_query(session))
-        self._now = float(rows[0][0])
-        self._pauses = [Pause(*row[1:]) for row in rows if row[1] and row[4] > self._now]
+        self._now = session.now()
 
     def now(self) -> float:
         return self._now
@@ -77,13 +89,20 @@ class Reader:
         return self._turn
 
     def pauses(self) -> Sequence[Pause]:
-        return self._pauses
+        return [
+            Pause(*row)
+            for row in self._session.rows(pauses_query(self._session))
+            if row[3] > self._now
+        ]
 
     def calls(self, ids: Collection[str]) -> list[Call]:
         return self.matching(calls_query(ids)) if ids else []
 
     def claims(self, leases: Collection[str]) -> list[Call]:
-        return self.matching(claims_query(leases))
+        if self._exclusive:
+            return self.matching(claims_query(leases))
+        # Usually there is nobody, or just the caller, and planning the join costs more than this.
+        return self.calls({call_id for (call_id,) in self._session.rows(claimants_query(leases))})
 
     def twins(self, keys: Sequence[str]) -> list[Call]:
         return self.matching(twins_query(keys))

@@ -9,6 +9,8 @@ from maintenance.rules.spec import Spec
 from . import lines
 from .session import Session
 
+_written_at: dict[tuple[Spec, bool], float] = {}
+
 
 def register(specs: Iterable[Spec]) -> None:
     ordered = sorted(specs, key=lambda spec: spec.name)
@@ -22,6 +24,17 @@ def register(specs: Iterable[Spec]) -> None:
                 session.flush()
 
     lines.main.run(work)
+
+
+def note_run(session: Session, spec: Spec, now: float, *, succeeded: bool) -> None:
+    """A worker writes once a second at most, or runs would commit in single file behind this row.
+
+    Status finds the successes since then among the runs.
+    """
+    if not 0 <= now - _written_at.get((spec, succeeded), 0) < 1:
+        write(session, spec, now, succeeded=succeeded)
+        if lines.main.keep_open and spec.app is not None:
+            session.on_commit(lambda: _written_at.update({(spec, succeeded): now}))
 
 
 def write(session: Session, spec: Spec, now: float, *, succeeded: bool = False) -> None:

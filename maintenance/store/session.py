@@ -1,6 +1,6 @@
 """Plain SQL on one Django connection, in as few round trips as its driver allows."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -30,7 +30,9 @@ class Session:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self.connection = connection
         self.dialect = dialect_of(connection.vendor)
+        self.clock_query = Statement(f"SELECT {self.dialect.clock}")
         self._queued: list[Statement] = []
+        self._on_commit: list[Callable[[], object]] = []
         self._answers: dict[Statement, list[Row]] = {}
         self._batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
             not connection.settings_dict["OPTIONS"].get("server_side_binding")
@@ -38,6 +40,9 @@ class Session:
 
     def write(self, sql: str, *params: object) -> None:
         self._queued.append(Statement(sql, params))
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        self._on_commit.append(callback)
 
     def expect(self, *queries: Statement) -> None:
         """Let queries that will be asked ride along with the next round trip."""
@@ -62,7 +67,7 @@ class Session:
         return self.flush()
 
     def now(self) -> float:
-        return float(self.select(f"SELECT {self.dialect.clock}")[0][0])
+        return float(self.rows(self.clock_query)[0][0])
 
     def insert(self, table: str, rows: Sequence[Mapping[str, object]], suffix: str = "") -> None:
         # SQLite takes 32,766 parameters in one statement.
@@ -90,18 +95,27 @@ class Session:
         queued, self._queued = self._queued, []
         if not queued:
             return 0
-        with self.connection.wrap_database_errors, self._cursor() as cursor:
-            if self._batches:
-                params = [value for statement in queued for value in statement.params]
-                cursor.execute(";".join(statement.sql for statement in queued), params)
-            for position, statement in enumerate(queued):
-                if not self._batches:
-                    cursor.execute(*statement)
-                elif position:
-                    cursor.nextset()
-                if statement.sql.startswith("SELECT"):
-                    self._answers[statement] = list(cursor.fetchall())
-            return int(cursor.rowcount)
+        with self.connection.wrap_database_errors:
+            cursor = self.connection.create_cursor()
+            try:
+                return self._send(cursor, queued)
+            finally:
+                cursor.close()
+
+    def _send(self, cursor: Any, queued: list[Statement]) -> int:
+        reads = [n for n, statement in enumerate(queued) if statement.sql.startswith("SELECT")]
+        if self._batches:
+            params = [value for statement in queued for value in statement.params]
+            cursor.execute(";".join([statement.sql for statement in queued]), params)
+            queued = queued[: reads[-1] + 1] if reads else []
+        for position, statement in enumerate(queued):
+            if not self._batches:
+                cursor.execute(*statement)
+            elif position:
+                cursor.nextset()
+            if position in reads:
+                self._answers[statement] = list(cursor.fetchall())
+        return int(cursor.rowcount)
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -118,6 +132,8 @@ class Session:
             yield
             self._queued += map(Statement, commit)
             self.flush()
+            for callback in self._on_commit:
+                callback()
         except BaseException:
             started = Statement(begin[-1]) not in self._queued
             self._queued = list(map(Statement, rollback)) if started else []
@@ -126,11 +142,4 @@ class Session:
             raise
         finally:
             self._answers.clear()
-
-    @contextmanager
-    def _cursor(self) -> Iterator[Any]:
-        cursor = self.connection.create_cursor()
-        try:
-            yield cursor
-        finally:
-            cursor.close()
+            self._on_commit.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from maintenance.rules.records import CLAIMING, Call, Pause, Stage
+from maintenance.rules.records import CLAIMING, Call, Pause, Result, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Wait
 
@@ -47,7 +47,9 @@ def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> 
     # The clock first: a hold renewed after this reading cannot look expired.
     now = session.now()
     for name, spec, first_seen_at, last_success_at in session.select(
-        "SELECT name, spec, first_seen_at, last_success_at FROM maintenance_task"
+        "SELECT name, spec, first_seen_at, COALESCE((SELECT MAX(ended_at) FROM maintenance_run "
+        f"WHERE task = t.name AND ended_at > t.last_success_at AND result = '{Result.SUCCEEDED}'), "
+        "last_success_at) FROM maintenance_task t"
     ):
         facts[name] = Facts(
             specs.get(name) or spec_from(name, spec), first_seen_at, last_success_at
