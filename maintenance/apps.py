@@ -9,10 +9,12 @@ class MaintenanceConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        from . import checks, periodic_tasks, schedules
+        from . import checks
         from .conf import hide_notify_urls, parse
+        from .oversight import periodic_tasks, schedules
         from .store import lines
-        from .worker import discovery, hooks
+        from .sweeper import hooks
+        from .worker import discovery
 
         register(checks.check_project, "maintenance")
         hooks.connect()

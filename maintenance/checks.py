@@ -12,10 +12,11 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from kombu.utils.imports import symbol_by_name
 
-from . import celery_apps, periodic_tasks
+from . import celery_apps
 from .alerts.targets import targets_of
 from .conf import Config, database_alias, parse
 from .options import OPTION_NAMES
+from .oversight import periodic_tasks
 from .store.dialects import dialect_of
 from .worker.discovery import guarded_tasks
 from .worker.task import LeasedTask

@@ -15,8 +15,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from .conf import config
+from .oversight.status import LeaseStatus, Status, TaskStatus, read_status
 from .rules.states import State
-from .status import LeaseStatus, Status, TaskStatus, read_status
 
 __all__ = ["MetricsView"]
 

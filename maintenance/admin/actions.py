@@ -9,15 +9,15 @@ from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
-from maintenance import manual_runs, operations
-from maintenance.diagnosis import describe_holder, describe_pause
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.operations import OperationError
+from maintenance.oversight import manual_runs, operations
+from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.operations import OperationError
+from maintenance.oversight.status import Status, TaskStatus
+from maintenance.oversight.wording import duration, plural, printable
 from maintenance.rules.records import Scope
-from maintenance.status import Status, TaskStatus
 from maintenance.store.operating import Operator
 from maintenance.templatetags.maintenance_admin import label, page_url
-from maintenance.wording import duration, plural, printable
 
 from .base import Page, StatusAdmin, name_in
 from .forms import PauseForm, ReasonForm, RunForm

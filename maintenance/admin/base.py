@@ -10,8 +10,8 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
+from maintenance.oversight.status import Status, read_status
 from maintenance.rules.limits import checked_name
-from maintenance.status import Status, read_status
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]

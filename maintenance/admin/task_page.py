@@ -8,10 +8,10 @@ from urllib.parse import urlencode
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 
-from maintenance.diagnosis import diagnose
 from maintenance.models import Action, PastStreak, Run
+from maintenance.oversight.diagnosis import diagnose
+from maintenance.oversight.status import LeaseStatus, Status, TaskStatus
 from maintenance.rules.records import Call, Scope
-from maintenance.status import LeaseStatus, Status, TaskStatus
 from maintenance.templatetags.maintenance_admin import label
 
 from .base import StatusAdmin, name_in

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
+from maintenance.oversight.wording import duration, plural
 from maintenance.rules.alerting import retry_delay
 from maintenance.store import alerts
 from maintenance.store.alerts import Notice, Text
-from maintenance.wording import duration, plural
 
 from . import errands
 from .targets import Target, targets_of

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from maintenance.conf import config
+from maintenance.oversight.status import Status, TaskStatus, read_status
 from maintenance.rules.alerting import Change, advance
 from maintenance.rules.states import State
 from maintenance.signals import task_alert
-from maintenance.status import Status, TaskStatus, read_status
 from maintenance.store import alerts, registry
 from maintenance.store.alerts import Stored, Text
 

@@ -11,11 +11,11 @@ from typing import ClassVar, NoReturn
 from django.core.management.base import BaseCommand, CommandError
 from tabulate import tabulate
 
-from maintenance import operations
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.status import Status, read_status
+from maintenance.oversight import operations
+from maintenance.oversight.status import Status, read_status
+from maintenance.oversight.wording import plural, printable
 from maintenance.store.operating import Operator
-from maintenance.wording import plural, printable
 
 #: EX_TEMPFAIL of sysexits.h: the wait ran out, and a later attempt may succeed.
 GAVE_UP = 75

@@ -3,9 +3,9 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from typing import NoReturn
 
-from maintenance.diagnosis import summary
-from maintenance.status import TaskStatus
-from maintenance.wording import plural
+from maintenance.oversight.diagnosis import summary
+from maintenance.oversight.status import TaskStatus
+from maintenance.oversight.wording import plural
 
 from .base import Subcommand, readable_status
 from .names import find_task

@@ -1,8 +1,8 @@
 from argparse import ArgumentParser, Namespace
 
-from maintenance import operations
-from maintenance.status import read_status
-from maintenance.wording import plural
+from maintenance.oversight import operations
+from maintenance.oversight.status import read_status
+from maintenance.oversight.wording import plural
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
 from .names import find_task

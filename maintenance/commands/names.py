@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 from django.core.management.base import CommandError
 
-from maintenance.status import Status, TaskStatus
+from maintenance.oversight.status import Status, TaskStatus
 
 _MOST_SUGGESTED = 3
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}")

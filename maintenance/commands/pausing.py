@@ -3,11 +3,11 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import CommandError
 
-from maintenance import operations
-from maintenance.diagnosis import describe_holder, describe_pause
+from maintenance.oversight import operations
+from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.status import Status
+from maintenance.oversight.wording import duration, plural
 from maintenance.rules.records import Call, Pause, Scope
-from maintenance.status import Status
-from maintenance.wording import duration, plural
 
 from . import times
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status

@@ -2,8 +2,8 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import CommandError
 
-from maintenance import operations
-from maintenance.diagnosis import describe_holder
+from maintenance.oversight import operations
+from maintenance.oversight.diagnosis import describe_holder
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
 from .names import check_lease

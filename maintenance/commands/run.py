@@ -6,14 +6,14 @@ from contextlib import contextmanager
 
 from django.core.management.base import CommandError
 
-from maintenance.diagnosis import describe_holder, describe_pause
 from maintenance.exceptions import Deferred, LeaseLost
 from maintenance.holding.inline import environment, hold
 from maintenance.outcomes import DeferralOutcome
+from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.status import read_status
+from maintenance.oversight.wording import duration, printable
 from maintenance.rules.limits import NAME_LENGTH
 from maintenance.signals import task_deferred
-from maintenance.status import read_status
-from maintenance.wording import duration, printable
 
 from . import times
 from .base import GAVE_UP, Subcommand

@@ -6,12 +6,12 @@ from contextlib import suppress
 
 from django.db import close_old_connections
 
-from maintenance.diagnosis import describe_pause
 from maintenance.exceptions import StoreUnavailableError
+from maintenance.oversight.diagnosis import describe_pause
+from maintenance.oversight.status import LeaseStatus, Status, TaskStatus, read_status
+from maintenance.oversight.wording import duration
 from maintenance.rules.records import Call, Scope
 from maintenance.rules.states import State
-from maintenance.status import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.wording import duration
 
 from . import times
 from .base import Subcommand

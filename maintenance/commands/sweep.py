@@ -1,8 +1,8 @@
 from argparse import Namespace
 
-from maintenance import chores
+from maintenance.courier.sweeping import sweep_calls
+from maintenance.sweeper import chores
 from maintenance.worker.discovery import guarded_tasks
-from maintenance.worker.sweeping import sweep_calls
 
 from .base import Subcommand
 

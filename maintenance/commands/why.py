@@ -1,6 +1,6 @@
 from argparse import ArgumentParser, Namespace
 
-from maintenance.diagnosis import diagnose
+from maintenance.oversight.diagnosis import diagnose
 
 from .base import Subcommand, readable_status
 from .names import find_task

@@ -1,1 +1,1 @@
-"""The Celery adapter: the task base class, its gate, and the worker's sweeper."""
+"""The Celery adapter: the task base class, and the gate that each message passes."""

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 import pytest
 from django.db import transaction
 
-from maintenance import Defer, current_hold, hold, operations
+from maintenance import Defer, current_hold, hold
 from maintenance.models import Cursor, Standing
+from maintenance.oversight import operations
 from maintenance.rules.records import Scope
 
 from .stage import state, streak

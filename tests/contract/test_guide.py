@@ -10,9 +10,10 @@ import celery
 import pytest
 from django.contrib.auth.models import Group
 
-from maintenance import Deferred, operations
+from maintenance import Deferred
+from maintenance.oversight import operations
+from maintenance.oversight.status import read_status
 from maintenance.rules.records import Scope
-from maintenance.status import read_status
 from maintenance.testing import busy
 from maintenance.worker.discovery import guarded_in
 

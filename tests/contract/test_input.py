@@ -10,10 +10,10 @@ from celery.schedules import crontab
 from django.core.exceptions import ImproperlyConfigured
 
 from maintenance import Defer, Deferred, current_hold, hold
-from maintenance.diagnosis import diagnose
 from maintenance.models import Call, Deferral, Message
+from maintenance.oversight.diagnosis import diagnose
+from maintenance.oversight.status import read_status
 from maintenance.rules.limits import LimitError
-from maintenance.status import read_status
 
 from .stage import state, streak
 

@@ -7,10 +7,11 @@ import pytest
 from celery import Task
 from django.db import connection, connections, transaction
 
-from maintenance import Deferred, LeasedTask, LeaseLost, current_hold, hold, operations
+from maintenance import Deferred, LeasedTask, LeaseLost, current_hold, hold
 from maintenance.holding import keeper
 from maintenance.models import Call, Claim, Run, Standing
-from maintenance.status import read_status
+from maintenance.oversight import operations
+from maintenance.oversight.status import read_status
 from maintenance.store import holds, lines
 from tests.harness import wait_until
 

@@ -4,9 +4,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery.schedules import crontab
 
-from maintenance import Deferred, operations
+from maintenance import Deferred
+from maintenance.oversight import operations
+from maintenance.oversight.status import read_status
 from maintenance.rules.records import Scope
-from maintenance.status import read_status
 
 from .stage import state, streak
 

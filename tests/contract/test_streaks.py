@@ -5,11 +5,12 @@ from datetime import UTC, timedelta
 import pytest
 from django.utils import timezone
 
-from maintenance import Defer, Deferred, operations
+from maintenance import Defer, Deferred
 from maintenance import outcomes as outcomes_module
+from maintenance.courier.sweeping import cancel_revoked
 from maintenance.models import Deferral, PastStreak
+from maintenance.oversight import operations
 from maintenance.signals import task_deferred
-from maintenance.worker.sweeping import cancel_revoked
 
 from .stage import state, streak, table_away
 

@@ -6,11 +6,11 @@ from celery.exceptions import Reject, TaskRevokedError
 
 from maintenance import LeasedTask
 from maintenance.courier import parcels
+from maintenance.courier.sweeping import cancel_revoked
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.holding import keeper
 from maintenance.models import Call, Claim, Message, Run
 from maintenance.store import holds
-from maintenance.worker.sweeping import cancel_revoked
 
 from .stage import state, streak
 

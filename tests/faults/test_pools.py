@@ -35,7 +35,7 @@ def test_run_of_five_times_the_ttl_keeps_its_lease(make_site, pool, task):
 
 
 def release_by_force(fence):
-    from maintenance import operations
+    from maintenance.oversight import operations
 
     operations.release("heavy", fence, operations.operator("a test"))
 

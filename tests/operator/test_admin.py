@@ -6,9 +6,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
-from maintenance.diagnosis import diagnose
 from maintenance.models import PastStreak, Run
-from maintenance.status import read_status
+from maintenance.oversight.diagnosis import diagnose
+from maintenance.oversight.status import read_status
 from maintenance.testing import busy
 
 from .admin_pages import names, past_streak, rows, run, staff, url, words

@@ -5,7 +5,7 @@ from django.db import connection
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.models import Action
-from maintenance.status import read_status
+from maintenance.oversight.status import read_status
 from tests.contract.stage import state, streak
 
 from .admin_pages import rows, staff, url, words

@@ -9,14 +9,15 @@ from django.core import mail
 from django.core.management import call_command
 from django.db import connections
 
-from maintenance import chores, operations
 from maintenance.alerts import outbox, review
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Alarm, Notice
+from maintenance.oversight import operations
 from maintenance.rules.records import Scope
 from maintenance.signals import task_alert
 from maintenance.store import lines
 from maintenance.store.operating import Operator
+from maintenance.sweeper import chores
 from tests.contract.stage import table_away
 from tests.harness import wait_until
 

@@ -10,11 +10,11 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.expected_conditions import presence_of_element_located
 from selenium.webdriver.support.wait import WebDriverWait
 
-from maintenance import operations
 from maintenance.models import Run
+from maintenance.oversight import operations
+from maintenance.oversight.status import read_status
+from maintenance.oversight.timeline import BUCKETS
 from maintenance.rules.records import Scope
-from maintenance.status import read_status
-from maintenance.timeline import BUCKETS
 from tests.contract.stage import state
 
 from .admin_pages import run, stage_incident, url

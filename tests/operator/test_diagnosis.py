@@ -1,11 +1,11 @@
 import pytest
 
-from maintenance import operations
-from maintenance.diagnosis import diagnose, summary
+from maintenance.oversight import operations
+from maintenance.oversight.diagnosis import diagnose, summary
+from maintenance.oversight.status import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.rules.records import Call, Scope, Stage, Streak
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Finding, State, Wait, findings
-from maintenance.status import LeaseStatus, Status, TaskStatus, read_status
 
 SUMMARIES = {
     State.UNKNOWN: "unknown: KeyError",

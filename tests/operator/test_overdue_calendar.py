@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from django_celery_beat.tzcrontab import TzAwareCrontab
 
-from maintenance import periodic_tasks
+from maintenance.oversight import periodic_tasks
 from maintenance.rules.timetables import Timing, next_due
 
 from .watched import moment

@@ -1,6 +1,5 @@
 import pytest
 
-from maintenance import operations
 from maintenance.alerts import outbox, review
 from maintenance.models import (
     Action,
@@ -13,6 +12,7 @@ from maintenance.models import (
     Run,
     Schedule,
 )
+from maintenance.oversight import operations
 from maintenance.rules.records import Scope
 from maintenance.store import pruning
 from maintenance.store.operating import Operator

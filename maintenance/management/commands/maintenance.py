@@ -22,7 +22,7 @@ from maintenance.commands.status import ShowStatus
 from maintenance.commands.sweep import Sweep
 from maintenance.commands.why import Why
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.operations import OperationError
+from maintenance.oversight.operations import OperationError
 
 _SUBCOMMANDS = {
     subcommand.name: subcommand

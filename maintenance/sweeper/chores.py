@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping
 
-from . import schedules
-from .alerts import outbox, review
-from .exceptions import StoreUnavailableError
-from .store import lines, pruning, upkeep
+from maintenance.alerts import outbox, review
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.oversight import schedules
+from maintenance.store import lines, pruning, upkeep
 
 logger = logging.getLogger("maintenance")
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from django.db.models import Case, Count, F, Max, Min, Q, QuerySet, Sum, Value, When
 from django.db.models.functions import Floor, Greatest, StrIndex
 
-from . import models
-from .conf import config
-from .rules.records import Pause, Result, Scope
-from .rules.states import State
+from maintenance import models
+from maintenance.conf import config
+from maintenance.rules.records import Pause, Result, Scope
+from maintenance.rules.states import State
+
 from .status import Status
 
 BUCKETS = 240

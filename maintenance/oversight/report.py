@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import Any, NamedTuple
 
-from .conf import config
-from .rules.records import Call, Result
-from .rules.states import Facts, waits_of
+from maintenance.conf import config
+from maintenance.rules.records import Call, Result
+from maintenance.rules.states import Facts, waits_of
+from maintenance.store import history
+from maintenance.store.history import RunTotal, StreakSummary, Successes
+from maintenance.values import utc
+
 from .status import Status
-from .store import history
-from .store.history import RunTotal, StreakSummary, Successes
-from .values import utc
 
 _TOP_BLOCKERS = 3
 

@@ -12,12 +12,12 @@ from maintenance import celery_apps
 from maintenance.conf import config
 from maintenance.courier.parcels import WAKE_HEADER
 from maintenance.store import lines
+from maintenance.worker import family
+from maintenance.worker.discovery import guarded_in
+from maintenance.worker.envelope import SCHEDULE_HEADER, TICK_HEADER, leave_receipt
+from maintenance.worker.task import LeasedTask
 
-from . import family
-from .discovery import guarded_in
-from .envelope import SCHEDULE_HEADER, TICK_HEADER, leave_receipt
-from .sweeper import Sweeper
-from .task import LeasedTask
+from .threads import Sweeper
 
 
 class Leases(bootsteps.StartStopStep):

@@ -8,16 +8,17 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, close_old_connections
 
+from maintenance.conf import config
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.queue import blocks, place
+from maintenance.rules.records import Block, Call, Pause, Scope, Stage
+from maintenance.rules.spec import Spec
+from maintenance.rules.states import RANK, Facts, Finding, State, findings
+from maintenance.store import lines, registry, snapshot
+from maintenance.values import utc
+from maintenance.worker.discovery import guarded_tasks
+
 from . import schedules
-from .conf import config
-from .exceptions import StoreUnavailableError
-from .rules.queue import blocks, place
-from .rules.records import Block, Call, Pause, Scope, Stage
-from .rules.spec import Spec
-from .rules.states import RANK, Facts, Finding, State, findings
-from .store import lines, registry, snapshot
-from .values import utc
-from .worker.discovery import guarded_tasks
 
 
 @dataclass(frozen=True, slots=True)

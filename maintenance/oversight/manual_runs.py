@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 from celery import uuid
 from django.apps import apps
 
+from maintenance.rules.records import Scope
+from maintenance.store import operating
+from maintenance.store.operating import Operator
+from maintenance.worker.discovery import guarded_tasks
+from maintenance.worker.envelope import SCHEDULE_HEADER, TICK_HEADER
+from maintenance.worker.task import LeasedTask
+
 from .operations import OperationError
-from .rules.records import Scope
-from .store import operating
-from .store.operating import Operator
-from .worker.discovery import guarded_tasks
-from .worker.envelope import SCHEDULE_HEADER, TICK_HEADER
-from .worker.task import LeasedTask
 
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
 #: What a worker logs in place of the arguments.

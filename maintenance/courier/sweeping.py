@@ -3,9 +3,10 @@
 from collections.abc import Collection
 
 from maintenance import celery_apps
-from maintenance.courier.delivery import follow_up
 from maintenance.rules.records import StreakEnd
 from maintenance.store import upkeep
+
+from .delivery import follow_up
 
 #: Decisions in one pass, so that a flood of timers cannot keep a sweeper from its other duties.
 _BATCHES_PER_PASS = 200

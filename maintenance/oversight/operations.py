@@ -1,13 +1,14 @@
 """What an operator can do. The admin and the commands both come here, so both leave a record."""
 
-from .courier.delivery import follow_up
-from .rules.limits import LimitError, checked_name
-from .rules.records import Call, Pause, Scope, StreakEnd
-from .store import operating
-from .store.operating import Operator
-from .values import seconds
+from maintenance.courier.delivery import follow_up
+from maintenance.courier.sweeping import cancel_calls, sweep_calls
+from maintenance.rules.limits import LimitError, checked_name
+from maintenance.rules.records import Call, Pause, Scope, StreakEnd
+from maintenance.store import operating
+from maintenance.store.operating import Operator
+from maintenance.values import seconds
+
 from .wording import duration, plural
-from .worker.sweeping import cancel_calls, sweep_calls
 
 REASON_LENGTH = 1000
 

@@ -13,10 +13,11 @@ from django.conf import settings
 from django.db import router
 from django.db.models import CharField, ExpressionWrapper, F
 
-from .options import stored_window
-from .rules.timetables import Calendar, Timing
-from .rules.window import window_from
-from .values import utc
+from maintenance.options import stored_window
+from maintenance.rules.timetables import Calendar, Timing
+from maintenance.rules.window import window_from
+from maintenance.values import utc
+
 from .wording import plural
 
 _CRON_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")

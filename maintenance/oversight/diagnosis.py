@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from .rules.records import Call, Pause, Reason, Result, Scope, Stage
-from .rules.states import Finding, State, waits_of
-from .rules.window import window_from
+from maintenance.rules.records import Call, Pause, Reason, Result, Scope, Stage
+from maintenance.rules.states import Finding, State, waits_of
+from maintenance.rules.window import window_from
+
 from .status import LeaseStatus, Status, TaskStatus
 from .wording import duration, plural, printable
 

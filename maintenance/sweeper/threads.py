@@ -11,15 +11,15 @@ from typing import Any
 from celery.worker import state as worker_state
 from django.db import connections
 
-from maintenance import chores
 from maintenance.courier.delivery import follow_up
+from maintenance.courier.sweeping import cancel_revoked, sweep_calls
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.records import Reason
 from maintenance.rules.spec import Spec
 from maintenance.store import lines, registry, upkeep
+from maintenance.worker.family import Family
 
-from .family import Family
-from .sweeping import cancel_revoked, sweep_calls
+from . import chores
 
 logger = logging.getLogger("maintenance")
 

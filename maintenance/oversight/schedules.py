@@ -12,17 +12,18 @@ from typing import Any
 from django.db import transaction
 from django.db.models.signals import post_delete, post_save
 
+from maintenance.courier.delivery import follow_up
+from maintenance.courier.sweeping import cancel_calls
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.records import StreakEnd, digest
+from maintenance.rules.states import Timetable
+from maintenance.rules.timetables import next_due
+from maintenance.store import lines, watchlist
+from maintenance.store.watchlist import DISABLED, Watch
+from maintenance.worker.discovery import guarded_tasks
+
 from . import periodic_tasks
-from .courier.delivery import follow_up
-from .exceptions import StoreUnavailableError
 from .periodic_tasks import Entry
-from .rules.records import StreakEnd, digest
-from .rules.states import Timetable
-from .rules.timetables import next_due
-from .store import lines, watchlist
-from .store.watchlist import DISABLED, Watch
-from .worker.discovery import guarded_tasks
-from .worker.sweeping import cancel_calls
 
 
 def timetables(tasks: Collection[str], now: float) -> dict[str, list[Timetable]]:

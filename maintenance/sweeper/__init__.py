@@ -1,0 +1,1 @@
+"""A worker's background duties, and the hooks that start them."""
