@@ -44,6 +44,7 @@ def config() -> Config:
     return parsed
 
 
+@cache
 def database_alias() -> str:
     from .models import Call
 
@@ -52,8 +53,9 @@ def database_alias() -> str:
 
 @receiver(setting_changed)
 def _reload(setting: str, **_: object) -> None:
-    if setting == "MAINTENANCE":
+    if setting in ("MAINTENANCE", "DATABASE_ROUTERS"):
         config.cache_clear()
+        database_alias.cache_clear()
 
 
 class _Secret(str):

@@ -7,6 +7,7 @@ import pytest
 from celery import Celery
 
 from maintenance import celery_apps
+from maintenance.store import lines, prepared
 from maintenance.testing import captured_deferrals
 from tests.contract.stage import Stage
 from tests.harness import Site, environment
@@ -80,3 +81,11 @@ def stage(new_stage):
 def outcomes():
     with captured_deferrals() as captured:
         yield captured
+
+
+@pytest.fixture(autouse=True)
+def _prepare_every_statement(monkeypatch):
+    """As a worker comes to on PostgreSQL. Tests with real processes meet the plain form as well."""
+    connect = lines._connect
+    monkeypatch.setattr(lines, "_connect", lambda lasting: connect(lasting=True))
+    monkeypatch.setattr(prepared, "_PREPARE_AT", 1)

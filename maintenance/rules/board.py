@@ -11,12 +11,12 @@ from .queue import Slots
 from .records import CLAIMING, Call, EndedStreak, PastRun, Pause, Run, Stage, Standing, Streak
 
 CALL_FIELDS = tuple(field.name for field in fields(Call))
-_values = attrgetter(*CALL_FIELDS)
+values_of = attrgetter(*CALL_FIELDS)
 
 
 def copy_of(call: Call) -> Call:
     # Several times faster than copy.copy(), and every call read or ended passes through here.
-    return Call(**dict(zip(CALL_FIELDS, _values(call), strict=True)))
+    return Call(*values_of(call))
 
 
 class Source(Protocol):

@@ -79,7 +79,7 @@ class Block(NamedTuple):
     until: float | None = None
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Call:
     """One attempt at a task, from its arrival until it ends."""
 

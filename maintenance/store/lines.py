@@ -16,6 +16,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
 
+from . import prepared
 from .dialects import dialect_of
 from .session import Session
 
@@ -30,8 +31,8 @@ class Line:
         self.keep_open = False
         self._keepers = 0
         self._lock = threading.RLock()
-        self._connection: BaseDatabaseWrapper | None = None
-        self._inherited: list[BaseDatabaseWrapper | None] = []
+        self._session: Session | None = None
+        self._inherited: list[Session | None] = []
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._abandon)
 
@@ -39,11 +40,9 @@ class Line:
         """Do `work`, which must be safe to repeat. `borrow` uses the thread's Django connection."""
         try:
             if borrow or in_test_transaction():
-                shared = django_connection()
-                shared.ensure_connection()
-                return work(Session(shared))
+                return Session(django_connection()).do(work)
             with self._lock:
-                if self._connection is not None:
+                if self._session is not None:
                     # A kept connection may have died while idle; that is worth a second try.
                     with suppress(Error):
                         return self._attempt(work)
@@ -68,17 +67,17 @@ class Line:
 
     def close(self) -> None:
         with self._lock:
-            connection, self._connection = self._connection, None
-            if connection is not None:
+            session, self._session = self._session, None
+            if session is not None:
                 with suppress(Error):
-                    connection.close()
+                    session.connection.close()
 
     def _attempt(self, work: Callable[[Session], T]) -> T:
         healthy = False
         try:
-            if self._connection is None:
-                self._connection = _connect()
-            result = work(Session(self._connection))
+            if self._session is None:
+                self._session = _connect(lasting=self.keep_open)
+            result = self._session.do(work)
             healthy = True
             return result
         finally:
@@ -87,8 +86,8 @@ class Line:
 
     def _abandon(self) -> None:
         # Closing the parent's connection, even by garbage collection, would end its session.
-        self._inherited.append(self._connection)
-        self._connection, self._lock = None, threading.RLock()
+        self._inherited.append(self._session)
+        self._session, self._lock = None, threading.RLock()
 
 
 #: For decisions; for renewals, which must not queue behind them; and for status, which must not
@@ -127,7 +126,7 @@ def open_transaction() -> BaseDatabaseWrapper | None:
     return None
 
 
-def _connect() -> BaseDatabaseWrapper:
+def _connect(*, lasting: bool) -> Session:
     connection: BaseDatabaseWrapper = connections.create_connection(database_alias())
     dialect = dialect_of(connection.vendor)
     project = connection.settings_dict
@@ -137,9 +136,12 @@ def _connect() -> BaseDatabaseWrapper:
             options[name] = value
     connection.settings_dict = {**project, "AUTOCOMMIT": True, "OPTIONS": options}
     connection.inc_thread_sharing()
-    connection.ensure_connection()
     session = Session(connection)
-    for sql in dialect.on_connect:
+    setup = dialect.on_connect
+    if lasting and session.batches and prepared.is_direct(connection.connection):
+        session.prepared = prepared.Prepared()
+        setup += prepared.SESSION_SETUP
+    for sql in setup:
         session.write(sql)
     session.flush()
-    return connection
+    return session

@@ -5,15 +5,13 @@ from dataclasses import MISSING, fields
 from functools import lru_cache
 from typing import Any
 
-from maintenance.rules.board import CALL_FIELDS
+from maintenance.rules.board import CALL_FIELDS, values_of
 from maintenance.rules.records import Call, Standing, Streak, digest
 
 from .session import Row
 
 CALL_COLUMNS = ", ".join(f"c.{name}" for name in CALL_FIELDS)
-_CALL_DEFAULTS = {
-    field.name: MISSING if field.name == "stage" else field.default for field in fields(Call)
-}
+_CALL_DEFAULTS = tuple(MISSING if f.name == "stage" else f.default for f in fields(Call))
 _STREAK_FIELDS = tuple(field.name for field in fields(Streak))
 STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))
 _STANDING_FIELDS = tuple(field.name for field in fields(Standing))
@@ -35,12 +33,14 @@ def call_from(row: Row) -> Call:
 
 def call_changes(call: Call, stored: Call | None) -> dict[str, object]:
     """The columns to write. A field at its default is NULL, so most are never sent."""
-    changes: dict[str, object] = {}
-    for name, default in _CALL_DEFAULTS.items():
-        value = getattr(call, name)
-        if value != (default if stored is None else getattr(stored, name)):
-            changes[name] = None if value == default else column_value(value)
-    return changes
+    before = _CALL_DEFAULTS if stored is None else values_of(stored)
+    return {
+        name: None if value == default else column_value(value)
+        for name, value, old, default in zip(
+            CALL_FIELDS, values_of(call), before, _CALL_DEFAULTS, strict=True
+        )
+        if value != old
+    }
 
 
 def streak_from(row: Row) -> Streak:

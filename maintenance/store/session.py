@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from .dialects import dialect_of
+from .dialects import Dialect, dialect_of
+from .prepared import Prepared
 
+T = TypeVar("T")
 Row = Any  # a tuple, in the shape that its query gives it
 
 
@@ -28,15 +30,33 @@ class Session:
     """
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        connection.ensure_connection()
         self.connection = connection
-        self.dialect = dialect_of(connection.vendor)
-        self.clock_query = Statement(f"SELECT {self.dialect.clock}")
+        self.prepared: Prepared | None = None
+        self._cursor: Any = connection.create_cursor()
         self._queued: list[Statement] = []
-        self._on_commit: list[Callable[[], object]] = []
         self._answers: dict[Statement, list[Row]] = {}
-        self._batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
+        self._on_commit: list[Callable[[], object]] = []
+        # Only psycopg 3 returns the results of several statements, and only with client binding.
+        self.batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
             not connection.settings_dict["OPTIONS"].get("server_side_binding")
         )
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.connection.vendor)
+
+    @property
+    def clock_query(self) -> Statement:
+        return Statement(f"SELECT {self.dialect.clock}")
+
+    def do(self, work: Callable[["Session"], T]) -> T:
+        """One piece of work. Nothing that it asked or left unsent is carried over to the next."""
+        try:
+            return work(self)
+        finally:
+            self._queued.clear()
+            self._answers.clear()
 
     def write(self, sql: str, *params: object) -> None:
         self._queued.append(Statement(sql, params))
@@ -46,11 +66,11 @@ class Session:
 
     def expect(self, *queries: Statement) -> None:
         """Let queries that will be asked ride along with the next round trip."""
-        if self._batches:
+        if self.batches:
             self._queued += queries
 
     def rows(self, query: Statement) -> list[Row]:
-        """The query's rows. Asking twice in one session gives the first answer."""
+        """The query's rows. Asking twice in one piece of work gives the first answer."""
         if query not in self._answers:
             if query not in self._queued:
                 self._queued.append(query)
@@ -96,26 +116,32 @@ class Session:
         if not queued:
             return 0
         with self.connection.wrap_database_errors:
-            cursor = self.connection.create_cursor()
-            try:
-                return self._send(cursor, queued)
-            finally:
-                cursor.close()
+            return self._send(self._cursor, queued)
 
     def _send(self, cursor: Any, queued: list[Statement]) -> int:
         reads = [n for n, statement in enumerate(queued) if statement.sql.startswith("SELECT")]
-        if self._batches:
+        if self.batches:
             params = [value for statement in queued for value in statement.params]
-            cursor.execute(";".join([statement.sql for statement in queued]), params)
+            cursor.execute(";".join(self._texts(cursor, queued)), params)
             queued = queued[: reads[-1] + 1] if reads else []
         for position, statement in enumerate(queued):
-            if not self._batches:
+            if not self.batches:
                 cursor.execute(*statement)
             elif position:
                 cursor.nextset()
             if position in reads:
                 self._answers[statement] = list(cursor.fetchall())
         return int(cursor.rowcount)
+
+    def _texts(self, cursor: Any, queued: list[Statement]) -> list[str]:
+        prepared = self.prepared
+        if prepared is None:
+            return [statement.sql for statement in queued]
+        definitions: list[str] = []
+        texts = [prepared.rewritten(statement.sql, definitions) for statement in queued]
+        if definitions:
+            cursor.execute(";".join(definitions), [])
+        return texts
 
     @contextmanager
     def transaction(self) -> Iterator[None]:

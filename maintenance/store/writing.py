@@ -12,7 +12,8 @@ from .session import Session, marks
 def save(session: Session, board: Board) -> None:
     _save_calls(session, board)
     _save_claims(session, board)
-    _save_streaks(session, board)
+    if any(board.streaks.values()) or board.stored_streaks:
+        _save_streaks(session, board)
     _save_standings(session, board)
     _save_history(session, board)
 
