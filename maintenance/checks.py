@@ -1,6 +1,7 @@
 """System checks. None needs a database or a broker, since a worker runs them as it starts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
@@ -10,7 +11,6 @@ from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
-from kombu.utils.imports import symbol_by_name
 
 from . import celery_apps
 from .alerts.targets import targets_of
@@ -18,7 +18,7 @@ from .conf import Config, database_alias, parse
 from .options import OPTION_NAMES
 from .oversight import periodic_tasks
 from .store.dialects import dialect_of
-from .worker.discovery import guarded_tasks
+from .worker.discovery import guarded_tasks, import_problem
 from .worker.task import LeasedTask
 
 _Messages = Iterator[checks.CheckMessage]
@@ -62,12 +62,12 @@ def _notify(parsed: Config) -> _Messages:
 
 
 def _tasks(parsed: Config) -> _Messages:
-    try:
-        guarded = guarded_tasks()
-    except Exception as error:  # a broken task module must not keep `migrate` from running
-        text = f"The tasks cannot be checked, because loading them raised {error!r}."
+    if problem := import_problem():  # a broken task module must not keep `migrate` from running
+        text = f"The tasks cannot be checked, because loading them raised {problem}."
         yield _message("W005", text, "A worker would meet the same error.")
         return
+    guarded = guarded_tasks()
+    yield from _slots(parsed, guarded)
     apps = [app for app in celery_apps.loaded() if vars(app)["autofinalize"]]
     tasks = {name: task for app in apps for name, task in app.tasks.items()} | guarded
     for name in sorted(parsed.tasks.keys() - tasks.keys()):
@@ -79,6 +79,19 @@ def _tasks(parsed: Config) -> _Messages:
         yield from _options(task)
     for app in apps:
         yield from _unseen_schedules(app, guarded)
+
+
+def _slots(parsed: Config, guarded: dict[str, LeasedTask]) -> _Messages:
+    declared: set[str] = set()
+    for task in guarded.values():
+        with suppress(ImproperlyConfigured):  # E002
+            spec = task._guard()[0].spec
+            declared.update(spec.leases if spec.fixed else ())
+    for name in sorted(parsed.slots.keys() - declared):
+        close = get_close_matches(name, declared - parsed.slots.keys(), n=1, cutoff=0.85)
+        if close and "*" not in name:
+            text = f"MAINTENANCE['SLOTS'] names {name!r}, which no task declares."
+            yield _message("W006", text, f"Did you mean {close[0]!r}?")
 
 
 def _options(task: Any) -> _Messages:
@@ -101,7 +114,7 @@ def _options(task: Any) -> _Messages:
 def _unseen_schedules(app: Celery, guarded: dict[str, LeasedTask]) -> _Messages:
     scheduled = {entry.get("task") for entry in (app.conf.beat_schedule or {}).values()}
     names = sorted(scheduled & guarded.keys())
-    if not names or _keeps_schedules_in_database(app):
+    if not names or periodic_tasks.drive(app):
         return
     for name in names:
         try:
@@ -116,14 +129,3 @@ def _unseen_schedules(app: Celery, guarded: dict[str, LeasedTask]) -> _Messages:
                 "Give it `stale_after`, or set Celery's `beat_scheduler` to django-celery-beat's "
                 "DatabaseScheduler.",
             )
-
-
-def _keeps_schedules_in_database(app: Celery) -> bool:
-    if not periodic_tasks.installed():
-        return False
-    database_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
-    try:
-        scheduler = symbol_by_name(app.conf.beat_scheduler, {"django": database_scheduler})
-    except (AttributeError, ImportError, ValueError):
-        return False
-    return issubclass(scheduler, symbol_by_name(database_scheduler))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
+from itertools import chain
 from typing import Any
 
 from django.contrib import messages
@@ -12,15 +13,16 @@ from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.oversight import manual_runs, operations
 from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.names import check_lease
 from maintenance.oversight.operations import OperationError
 from maintenance.oversight.status import Status, TaskStatus
 from maintenance.oversight.wording import duration, plural, printable
-from maintenance.rules.records import Scope
+from maintenance.rules.records import Pause, Scope
 from maintenance.store.operating import Operator
 from maintenance.templatetags.maintenance_admin import label, page_url
 
 from .base import Page, StatusAdmin, name_in
-from .forms import PauseForm, ReasonForm, RunForm
+from .forms import ForgetForm, PauseForm, ReasonForm, RunForm
 from .leases import lease_named
 
 _MOST_HOLDS = 10
@@ -119,12 +121,10 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     now, what = status.now or 0, _target(scope, name)
     if scope == Scope.TASK:
         _task(status, name)
-    holds = [
-        describe_holder(lease.name, call, now)
-        for lease in status.leases
-        for call in lease.holders
-        if name == {Scope.TASK: call.task, Scope.LEASE: lease.name, Scope.ALL: ""}[scope]
-    ]
+    elif scope == Scope.LEASE:
+        check_lease(status, name)
+    covered = status.holders_under(Pause(scope, name, now, now))
+    holds = [describe_holder(lease, call, now) for lease, call in covered]
     earlier = _pauses(status, scope, name)
 
     def perform(values: dict[str, Any], by: Operator) -> str:
@@ -202,9 +202,15 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
 
 @_action("forget_task")
 def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    waiting = sum(wait.calls for wait in _task(status, name).facts.waits)
+    task = _task(status, name)
+    waiting = sum(wait.calls for wait in task.facts.waits)
+    troubled = (finding.lease_set for finding in task.findings if finding.severity)
+    leases = [] if task.facts.spec.fixed else sorted(set(chain.from_iterable(troubled)))
 
     def perform(values: dict[str, Any], by: Operator) -> str:
+        if lease := values.get("lease"):
+            operations.forget_lease(name, lease, by)
+            return f"Forgot what was on record against {label(name)} on {label(lease)}."
         return f"Forgot {label(name)}, and dropped {plural(operations.forget(name, by), 'call')}."
 
     return Proposal(
@@ -218,7 +224,7 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
             "A task that is still in the code comes back as new.",
         ],
         warning=f"This drops {plural(waiting, 'waiting call')} for good." if waiting else "",
-        form=ReasonForm(_data(request)),
+        form=ForgetForm(_data(request), leases),
         perform=perform,
         returns_to_list=True,
     )

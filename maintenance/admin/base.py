@@ -12,6 +12,7 @@ from django.urls import URLPattern, path
 
 from maintenance.oversight.status import Status, read_status
 from maintenance.rules.limits import checked_name
+from maintenance.values import first_line
 
 if TYPE_CHECKING:
     _ModelAdmin = admin.ModelAdmin[Any]
@@ -77,7 +78,7 @@ class StatusAdmin(_ModelAdmin):
                 try:
                     return page(self, request, status)
                 except Error as failure:
-                    error = str(failure).strip().partition("\n")[0]
+                    error = first_line(failure)
             response = self.render(request, status, "unknown", error=error)
             response.status_code = 503
             return response

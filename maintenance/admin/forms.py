@@ -35,6 +35,19 @@ class PauseForm(ReasonForm):
             raise forms.ValidationError(str(error)) from None
 
 
+class ForgetForm(ReasonForm):
+    def __init__(self, data: Any, leases: list[str]) -> None:
+        super().__init__(data)
+        if leases:
+            self.fields["lease"] = forms.ChoiceField(
+                label="Only on lease",
+                choices=[("", "The whole task"), *((x, printable(x)) for x in leases[:1000])],
+                required=False,
+                help_text="For a tenant that is gone. This drops no call.",
+            )
+            self.order_fields(["lease"])
+
+
 class RunForm(ReasonForm):
     field_order = ("schedule", "reason")
 

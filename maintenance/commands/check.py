@@ -4,11 +4,11 @@ from collections import Counter
 from typing import NoReturn
 
 from maintenance.oversight.diagnosis import summary
+from maintenance.oversight.names import find_task
 from maintenance.oversight.status import TaskStatus
 from maintenance.oversight.wording import plural
 
 from .base import Subcommand, readable_status
-from .names import find_task
 
 _LABELS = ("OK", "WARNING", "CRITICAL", "UNKNOWN")
 _MOST_NAMED = 3

@@ -1,11 +1,11 @@
 from argparse import ArgumentParser, Namespace
 
 from maintenance.oversight import operations
+from maintenance.oversight.names import find_task
 from maintenance.oversight.status import read_status
 from maintenance.oversight.wording import plural
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
-from .names import find_task
 
 
 class Forget(Subcommand):

@@ -1,17 +1,18 @@
 import time
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from django.core.management.base import CommandError
 
 from maintenance.oversight import operations
 from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.names import UnknownNameError, check_lease, find_task, suggestions
 from maintenance.oversight.status import Status
 from maintenance.oversight.wording import duration, plural
-from maintenance.rules.records import Call, Pause, Scope
+from maintenance.rules.records import Pause, Scope
 
 from . import times
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status
-from .names import UnknownNameError, check_lease, find_task, suggestions
 
 _POLL_SECONDS = 0.5
 
@@ -62,7 +63,7 @@ class PauseWork(Subcommand):
         scope, name = _target(options)
         status = readable_status()
         if not options.force:
-            _check_target(status, scope, name)
+            name = _known_name(status, scope, name)
         length = options.length or options.until - (status.now or 0)
         if length <= 0:
             raise CommandError(f"{times.local(options.until)} is in the past.")
@@ -72,7 +73,7 @@ class PauseWork(Subcommand):
             f"until {times.local(pause.ends_at)}."
         )
         status = readable_status()
-        holders = _holders(status, pause)
+        holders = status.holders_under(pause)
         self.say(*(describe_holder(lease, call, status.now or 0) for lease, call in holders))
         if not _running(status, pause):
             self.say("Nothing that it covers is running.")
@@ -96,7 +97,7 @@ class PauseWork(Subcommand):
                     "going. The pause stays in force.",
                     returncode=GAVE_UP,
                 )
-        expired = _holders(status, pause)
+        expired = status.holders_under(pause)
         self.say(*(describe_holder(lease, call, status.now or 0) for lease, call in expired))
         self.say("Drained: nothing that it covers is running.")
 
@@ -112,6 +113,10 @@ class ResumeWork(Subcommand):
 
     def handle(self, options: Namespace) -> None:
         scope, name = _target(options)
+        before = readable_status()
+        if scope == Scope.TASK and name not in {pause.name for pause in before.pauses}:
+            with suppress(UnknownNameError):
+                name = find_task(before, name).name
         try:
             operations.resume(scope, name, operator_from(options))
         except operations.OperationError as error:
@@ -136,15 +141,16 @@ def _target(options: Namespace) -> tuple[Scope, str]:
     return (Scope.LEASE, options.lease) if options.task is None else (Scope.TASK, options.task)
 
 
-def _check_target(status: Status, scope: Scope, name: str) -> None:
+def _known_name(status: Status, scope: Scope, name: str) -> str:
     """A mistyped pause would hold nothing back, and report at once that nothing runs."""
     try:
         if scope == Scope.TASK:
-            find_task(status, name)
-        elif scope == Scope.LEASE:
+            return find_task(status, name).name
+        if scope == Scope.LEASE:
             check_lease(status, name)
     except UnknownNameError as error:
         raise CommandError(f"{error} To pause it all the same, add --force.") from None
+    return name
 
 
 def _describe(scope: str, name: str) -> str:
@@ -159,16 +165,7 @@ def _what_is_paused(scope: Scope, name: str) -> str:
     return f"Paused: {paused}." if paused else "Nothing is paused."
 
 
-def _holders(status: Status, pause: Pause) -> list[tuple[str, Call]]:
-    return [
-        (lease.name, holder)
-        for lease in status.leases
-        for holder in lease.holders
-        if pause.covers(holder.task, (lease.name,))
-    ]
-
-
 def _running(status: Status, pause: Pause) -> int:
     """An expired hold is shown but not waited for: it may stay on record for a day."""
     now = status.now or 0
-    return len({call.id for _, call in _holders(status, pause) if not call.hold_expired(now)})
+    return len({call.id for _, call in status.holders_under(pause) if not call.hold_expired(now)})

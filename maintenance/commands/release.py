@@ -4,9 +4,9 @@ from django.core.management.base import CommandError
 
 from maintenance.oversight import operations
 from maintenance.oversight.diagnosis import describe_holder
+from maintenance.oversight.names import check_lease
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
-from .names import check_lease
 
 
 class Release(Subcommand):

@@ -3,6 +3,7 @@ import time
 from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from django.core.management.base import CommandError
 
@@ -10,6 +11,7 @@ from maintenance.exceptions import Deferred, LeaseLost
 from maintenance.holding.inline import environment, hold
 from maintenance.outcomes import DeferralOutcome
 from maintenance.oversight.diagnosis import describe_holder, describe_pause
+from maintenance.oversight.names import suggestions
 from maintenance.oversight.status import read_status
 from maintenance.oversight.wording import duration, printable
 from maintenance.rules.limits import NAME_LENGTH
@@ -56,7 +58,7 @@ class Run(Subcommand):
         parser.add_argument(
             "--lease", action="append", required=True, help="repeat it to take several, all or none"
         )
-        parser.add_argument("--name", help="what status calls this job (default: the lease's name)")
+        parser.add_argument("--name", help="what status calls this job (default: run:PROGRAM)")
         parser.add_argument(
             "--wait",
             type=times.duration_or_zero,
@@ -86,7 +88,8 @@ class Run(Subcommand):
             raise CommandError("Name the program to run, after `--`.")
         if os.name != "posix":
             raise CommandError("`run` needs POSIX signals. Use maintenance.hold() instead.")
-        options.name = options.name or "+".join(sorted(set(options.lease)))[:NAME_LENGTH]
+        options.name = options.name or f"run:{Path(argv[0]).name}"[:NAME_LENGTH]
+        self._check_names(options)
         program = Program(argv, options.kill_after)
         tuning = {option: getattr(options, option) for option in _HOLD_OPTIONS}
         leases, asked_at = ", ".join(map(repr, options.lease)), time.monotonic()
@@ -113,6 +116,20 @@ class Run(Subcommand):
             message = f"Lost {leases}. {lost} The program is no longer running."
             raise CommandError(message, returncode=LEASE_LOST) from None
         return 0
+
+    def _check_names(self, options: Namespace) -> None:
+        status = read_status()
+        task = status.task(options.name)
+        if task and task.facts.spec.app is not None:
+            raise CommandError(
+                f"{options.name!r} is a Celery task, and this run would count as its own. "
+                "Choose another --name."
+            )
+        # A new lease is no error, since scripts may have one to themselves.
+        known = {lease.name for lease in status.leases}
+        for lease in set(options.lease) - known:
+            if close := suggestions(lease, known):
+                self._progress(options, f"No task uses {lease!r}. Did you mean {close[0]!r}?")
 
     @contextmanager
     def _explaining_the_wait(self, options: Namespace) -> Iterator[set[str]]:

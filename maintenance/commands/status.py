@@ -4,12 +4,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
-from django.db import close_old_connections
-
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.oversight.diagnosis import describe_pause
 from maintenance.oversight.status import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.oversight.wording import duration
+from maintenance.oversight.wording import duration, plural
 from maintenance.rules.records import Call, Scope
 from maintenance.rules.states import State
 
@@ -74,8 +72,6 @@ class ShowStatus(Subcommand):
                 self.say(times.local(now) if now else f"Cannot be read: {status.error}", "")
                 self._tables(status)
                 self.say("")
-            if status.error:
-                close_old_connections()  # so that the next look reconnects
             time.sleep(interval)
 
     def _tables(self, status: Status) -> None:
@@ -113,7 +109,9 @@ def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
     """One row for each holder."""
     front = [waiter.task for waiter in lease.waiters[:_MOST_WAITERS]]
     more = lease.waiting - len(front)
-    waiting = ", ".join([*front, f"+{more:,}"] if more else front)
+    waiting = ", ".join(
+        [*front, f"+{more:,}" if front else plural(more, "call")] if more else front
+    )
     slots = f"{len(lease.holders)}/{lease.slots}"
     for cells in [_holder_cells(holder, now) for holder in lease.holders] or [(None,) * 6]:
         yield (lease.name, lease.state, slots, *cells, waiting)

@@ -11,7 +11,7 @@ class Sweep(Subcommand):
     """Do one pass of what workers do in the background: expiry, wakes, alerts, old history.
 
     Safe beside any number of workers. Run it from cron to get alerts when every worker is down.
-    It prints nothing unless it fails.
+    It logs the alerts that it raises, and is otherwise silent unless it fails.
     """
 
     name = "sweep"

@@ -1,9 +1,9 @@
 from argparse import ArgumentParser, Namespace
 
 from maintenance.oversight.diagnosis import diagnose
+from maintenance.oversight.names import find_task
 
 from .base import Subcommand, readable_status
-from .names import find_task
 
 
 class Why(Subcommand):

@@ -27,7 +27,11 @@ class Run(Table):
     class Meta(Table.Meta):
         indexes = (
             models.Index(fields=["task", "ended_at", "result"], name="maintenance_run_task"),
-            models.Index(fields=["lease", "ended_at"], name="maintenance_run_lease"),
+            # With everything that a timeline reads, so that it never visits the rows.
+            models.Index(
+                fields=["lease", "ended_at", "task", "started_at", "waiting_since", "result"],
+                name="maintenance_run_lease",
+            ),
             models.Index(fields=["ended_at"], name="maintenance_run_ended"),
             models.Index(fields=["call_id"], name="maintenance_run_call"),
         )

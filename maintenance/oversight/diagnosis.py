@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from maintenance.rules.records import Call, Pause, Reason, Result, Scope, Stage
+from maintenance.rules.records import RELEASED, Call, Pause, Reason, Result, Scope, Stage
 from maintenance.rules.states import Finding, State, waits_of
 from maintenance.rules.window import window_from
 
@@ -36,10 +36,9 @@ def summary(finding: Finding) -> str:
             return f"overdue: no tick of `{finding.detail}` arrived, due {age} ago (limit {limit})"
         case State.OVERDUE:
             return f"overdue: no success for {age} (limit {limit})"
-        case State.FAILING if finding.detail == Result.LOST:
-            return f"failing: its last run was lost {age} ago"
         case State.FAILING:
-            return f"failing: its last run raised {finding.detail} {age} ago"
+            how = "was" if finding.detail in (Result.LOST, RELEASED) else "raised"
+            return f"failing: its last run {how} {finding.detail} {age} ago"
         case State.NEW:
             return "new: it has not succeeded yet"
         case State.OK:
@@ -93,6 +92,9 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     leases = [lease for lease in status.leases if lease.name in lease_set]
     holders = [(lease.name, holder) for lease in leases for holder in lease.holders]
     yield from (describe_holder(name, holder, now) for name, holder in holders[:_MOST_LISTED])
+    if worst.state in (State.STARVED, State.OVERRUNNING):
+        ids = dict.fromkeys(holder.task_id for _, holder in holders[:_MOST_LISTED])
+        yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
     if waits:
         yield from _why_it_waits(task, leases, now)
     if facts.streak:
@@ -130,7 +132,9 @@ def _earlier_blockers(task: TaskStatus, holding: set[str], now: float) -> Iterat
     streak = task.facts.streak
     costs = streak.costs_at(now) if streak else {}
     present = (streak.blocked_by or streak.reason) if streak and streak.charged_from else None
-    earlier = [name for name in costs if name not in holding and name != present]
+    earlier = [
+        name for name in costs if name not in holding and name != present and costs[name] >= 1
+    ]
     worst = sorted(earlier, key=costs.__getitem__, reverse=True)[:_MOST_LISTED]
     if worst:
         listed = "; ".join(f"{name}, {duration(costs[name])}" for name in worst)

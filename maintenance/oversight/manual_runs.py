@@ -5,7 +5,6 @@ import json
 from typing import Any, NamedTuple
 
 from celery import uuid
-from django.apps import apps
 
 from maintenance.rules.records import Scope
 from maintenance.store import operating
@@ -14,6 +13,7 @@ from maintenance.worker.discovery import guarded_tasks
 from maintenance.worker.envelope import SCHEDULE_HEADER, TICK_HEADER
 from maintenance.worker.task import LeasedTask
 
+from . import periodic_tasks
 from .operations import OperationError
 
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
@@ -83,8 +83,7 @@ def run_now(name: str, by: Operator, schedule_id: int | None = None) -> str:
 
 
 def _order_of(task: str, schedule_id: int) -> _Order:
-    schedules = apps.get_model("django_celery_beat", "PeriodicTask").objects
-    schedule = schedules.filter(pk=schedule_id).first()
+    schedule = periodic_tasks.everything().filter(pk=schedule_id).first()
     if schedule is None or schedule.task != task:
         raise OperationError("That schedule no longer sends this task.")
     try:

@@ -6,12 +6,13 @@ from functools import lru_cache, partial
 from math import inf
 from typing import Any, NamedTuple
 
-from celery import current_app
+from celery import Celery, current_app
 from celery.schedules import crontab, crontab_parser, solar
 from django.apps import apps
 from django.conf import settings
 from django.db import router
 from django.db.models import CharField, ExpressionWrapper, F
+from kombu.utils.imports import symbol_by_name
 
 from maintenance.options import stored_window
 from maintenance.rules.timetables import Calendar, Timing
@@ -56,18 +57,34 @@ def installed() -> bool:
     return apps.is_installed("django_celery_beat")
 
 
+def drive(app: Celery) -> bool:
+    """Whether they are what this app's beat goes by."""
+    if not installed():
+        return False
+    database_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
+    try:
+        scheduler = symbol_by_name(app.conf.beat_scheduler, {"django": database_scheduler})
+    except (AttributeError, ImportError, ValueError):
+        return False
+    return issubclass(scheduler, symbol_by_name(database_scheduler))
+
+
 def model(name: str) -> Any:
     return apps.get_model("django_celery_beat", name)
 
 
+def everything() -> Any:
+    # A replica that lags would show a new schedule as a deleted one.
+    periodic_task = model("PeriodicTask")
+    return periodic_task.objects.using(router.db_for_write(periodic_task))
+
+
 def read(tasks: Collection[str]) -> list[Entry]:
     """The schedules of these tasks, in one query."""
-    periodic_task, wanted = model("PeriodicTask"), set(tasks)
+    wanted = set(tasks)
     # As text, because the field raises for the whole query at one zone that it does not know.
     zone = ExpressionWrapper(F("crontab__timezone"), output_field=CharField())
-    # A replica that lags would show a new schedule as a deleted one.
-    rows = periodic_task.objects.using(router.db_for_write(periodic_task)).filter(task__in=wanted)
-    rows = rows.order_by("name").values(*_COLUMNS, zone=zone)
+    rows = everything().filter(task__in=wanted).order_by("name").values(*_COLUMNS, zone=zone)
     zone_aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
     # MySQL also matches another letter case.
     return [_entry(row, zone_aware=zone_aware) for row in rows if row["task"] in wanted]

@@ -171,7 +171,7 @@ def _task_line(
         runs=results.total(),
         successes=results[Result.SUCCEEDED],
         failures=results[Result.FAILED] + results[Result.LOST],
-        top_blockers=dict(Counter(tally.costs).most_common(_TOP_BLOCKERS)),
+        top_blockers=dict((+Counter(tally.costs)).most_common(_TOP_BLOCKERS)),
     )
 
 

@@ -4,7 +4,7 @@ Beat's `last_run_at` and `date_changed` move whenever it sends a tick, with or w
 lateness is counted from the last tick that arrived, or from when the timing was first seen.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 from django.db import transaction
 from django.db.models.signals import post_delete, post_save
 
+from maintenance import celery_apps
 from maintenance.courier.delivery import follow_up
 from maintenance.courier.sweeping import cancel_calls
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.records import StreakEnd, digest
-from maintenance.rules.states import Timetable
+from maintenance.rules.states import Facts, Timetable
 from maintenance.rules.timetables import next_due
 from maintenance.store import lines, watchlist
 from maintenance.store.watchlist import DISABLED, Watch
@@ -43,11 +44,36 @@ def timetables(tasks: Collection[str], now: float) -> dict[str, list[Timetable]]
                 error = entry.description
         timetable = Timetable(entry.id, entry.name, entry.description, entry.enabled, due_at, error)
         found.setdefault(entry.task, []).append(timetable)
-    # Without a worker there is no sweeper to note a new schedule, and it would never look late.
-    if watches.changed:
-        busy = lines.open_transaction()
-        _when_committed(lambda: watchlist.save(watches.changed), busy.alias if busy else None)
+    _save_soon(watches.changed)
     return found
+
+
+def awaiting_beat(facts: Mapping[str, Facts], now: float) -> list[Watch]:
+    """The `beat_schedule` entries that have no row. Beat writes those as it starts."""
+    missing = {
+        name: entry["task"]
+        for app in celery_apps.loaded()
+        if app.conf.beat_schedule and periodic_tasks.drive(app)
+        for name, entry in app.conf.beat_schedule.items()
+        if entry.get("task") in facts
+        and name not in {timetable.name for timetable in facts[entry["task"]].timetables}
+    }
+    known = watchlist.read()[1] if missing else {}
+    noted = {
+        name: watch for name, watch in known.items() if watch.timing is None and watch.watched_since
+    }
+    new = [
+        Watch(name, task, None, None, now) for name, task in missing.items() if name not in known
+    ]
+    _save_soon(new)
+    return [noted[name]._replace(task=task) for name, task in missing.items() if name in noted]
+
+
+def _save_soon(watches: list[Watch]) -> None:
+    """Without a worker there is no sweeper to note a new schedule, and it would never look late."""
+    if watches:
+        busy = lines.open_transaction()
+        _when_committed(lambda: watchlist.save(watches), busy.alias if busy else None)
 
 
 def reconcile(task: str | None = None) -> None:

@@ -15,10 +15,12 @@ from maintenance.rules.records import Block, Call, Pause, Scope, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
 from maintenance.store import lines, registry, snapshot
-from maintenance.values import utc
-from maintenance.worker.discovery import guarded_tasks
+from maintenance.values import first_line, utc
+from maintenance.worker.discovery import guarded_tasks, import_problem
 
 from . import schedules
+
+_TASK_MODULES = "(task modules)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,11 @@ class Status:
     def task(self, name: str) -> TaskStatus | None:
         return next((task for task in self.tasks if task.name == name), None)
 
+    def holders_under(self, pause: Pause) -> list[tuple[str, Call]]:
+        """By lease: the work that the pause lets finish."""
+        held = ((lease.name, call) for lease in self.leases for call in lease.holders)
+        return [(lease, call) for lease, call in held if pause.covers(call.task, (lease,))]
+
     def as_json(self) -> dict[str, Any]:
         now = self.now or 0
         return {
@@ -87,11 +94,13 @@ def read_status() -> Status:
         _start_the_clocks(seen)
         for task, timetables in schedules.timetables(seen.facts.keys(), seen.now).items():
             seen.facts[task].timetables = timetables
+        for watch in schedules.awaiting_beat(seen.facts, seen.now):
+            seen.facts[watch.task].unscheduled_since[watch.name] = watch.watched_since or seen.now
     except (StoreUnavailableError, Error) as error:
         # So that the next look in a loop can connect again.
         if not (lines.open_transaction() or lines.in_test_transaction()):
             close_old_connections()
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         unknown = [Finding(State.UNKNOWN, detail=cause)]
         tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs)]
         return Status(None, tasks, [], [], {}, cause)
@@ -113,6 +122,10 @@ def _local_specs() -> tuple[list[Spec], dict[str, str]]:
         except ImproperlyConfigured as error:
             specs.append(Spec(name, config().defaults.max_wait))
             errors[name] = str(error)
+    if problem := import_problem():
+        # The tasks on record still show, so that a bad deploy does not take the tools with it.
+        specs.append(Spec(_TASK_MODULES, config().defaults.max_wait))
+        errors[_TASK_MODULES] = f"loading them raised {problem}"
     return specs, errors
 
 
@@ -194,6 +207,7 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
     holders = [
         _present(
             task=call.task,
+            task_id=call.task_id,
             fence=call.turn,
             host=call.host,
             pid=call.pid,

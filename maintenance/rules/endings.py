@@ -5,7 +5,19 @@ from typing import NamedTuple
 
 from . import lanes, streaks
 from .board import Board, copy_of
-from .records import Block, Call, Kind, Reason, Result, Run, Stage, Standing, StreakEnd, digest
+from .records import (
+    RELEASED,
+    Block,
+    Call,
+    Kind,
+    Reason,
+    Result,
+    Run,
+    Stage,
+    Standing,
+    StreakEnd,
+    digest,
+)
 from .spec import Spec
 
 
@@ -111,7 +123,8 @@ def _note_turn(board: Board, call: Call, ending: Ending, ended_at: float) -> Non
     known = board.standing(call.task, call.lease_set)
     standing = replace(known, refused_since=None)
     if ending.result in (Result.FAILED, Result.LOST):
-        failure = Result.LOST if ending.result == Result.LOST else ending.error
+        lost = ending.result == Result.LOST and ending.error != RELEASED
+        failure = Result.LOST if lost else ending.error
         standing = replace(standing, failed_at=ended_at, failure=failure)
     if standing != known:
         worth_a_row = standing.failed_at or standing.succeeded_at

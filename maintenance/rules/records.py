@@ -58,6 +58,10 @@ class Result(StrEnum):
     DEFERRED = "deferred"
 
 
+#: The error of a run that an operator has ended.
+RELEASED = "released by force"
+
+
 class StreakEnd(StrEnum):
     SUCCEEDED = "succeeded"
     REVOKED = "revoked"

@@ -67,6 +67,8 @@ class Facts:
     holds: list[Call] = field(default_factory=list)
     standings: list[Standing] = field(default_factory=list)
     timetables: list[Timetable] = field(default_factory=list)
+    #: By name: `beat_schedule` entries that no beat has turned into a `PeriodicTask`.
+    unscheduled_since: dict[str, float] = field(default_factory=dict)
     error: str = ""
 
 
@@ -157,9 +159,10 @@ def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Find
 
 def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
     spec = facts.spec
-    for timetable in facts.timetables:
-        if timetable.due_at is not None and now - timetable.due_at > spec.max_wait:
-            yield Finding(State.OVERDUE, now - timetable.due_at, spec.max_wait, (), timetable.name)
+    owed = {timetable.name: timetable.due_at for timetable in facts.timetables}
+    for name, due_at in (owed | facts.unscheduled_since).items():
+        if due_at is not None and now - due_at > spec.max_wait:
+            yield Finding(State.OVERDUE, now - due_at, spec.max_wait, (), name)
     if spec.stale_after:
         successes = {standing.lease_set: standing.succeeded_at for standing in facts.standings}
         successes[()] = facts.last_success_at or facts.first_seen_at

@@ -15,6 +15,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
+from maintenance.values import first_line
 
 from . import prepared
 from .dialects import dialect_of
@@ -48,9 +49,7 @@ class Line:
                         return self._attempt(work)
                 return self._attempt(work)
         except Error as error:
-            # Later lines may quote the statement, and with it parked arguments.
-            cause = str(error).strip().partition("\n")[0]
-            raise StoreUnavailableError(f"{type(error).__name__}: {cause}") from None
+            raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:

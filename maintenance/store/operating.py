@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from maintenance.rules import endings, streaks
 from maintenance.rules.limits import storable
-from maintenance.rules.records import Call, Pause, Scope, Stage, StreakEnd
+from maintenance.rules.records import RELEASED, Call, Pause, Scope, Stage, StreakEnd
 from maintenance.rules.settling import lose
 
 from . import lines
@@ -67,7 +67,7 @@ def release(lease: str, fence: int, by: Operator) -> Decided[Call | None]:
         for call in desk.board.claims(lease):
             if call.stage == Stage.RUNNING and call.turn == fence:
                 held = desk.board.stored_calls[call.id]
-                lose(desk.board, call, "released by force")
+                lose(desk.board, call, RELEASED)
                 detail = f"hold {fence} of {call.task} on {call.host}"
                 note(desk.session, by, "release", Scope.LEASE, lease, detail)
                 return held

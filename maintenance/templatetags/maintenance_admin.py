@@ -120,7 +120,9 @@ def describe_pause(context: RequestContext, pause: Pause) -> str:
 
 def _link(context: RequestContext, page: str, name: str) -> str:
     url = page_url(context.request, page, name=name)
-    return format_html('<a class="name" href="{}">{}</a>', url, label(name))
+    # A dotted name wraps at its dots, and keeps each part whole.
+    parts = format_html_join(mark_safe(".<wbr>"), "{}", zip(label(name).split(".")))
+    return format_html('<a class="name" href="{}">{}</a>', url, parts)
 
 
 def _time(moment: float, text: str) -> str:

@@ -9,6 +9,7 @@ from django.utils.module_loading import autodiscover_modules
 
 from maintenance import celery_apps
 from maintenance.conf import config
+from maintenance.values import first_line
 
 from .task import LeasedTask
 
@@ -21,12 +22,21 @@ def guarded_in(app: Celery) -> list[LeasedTask]:
 
 def guarded_tasks() -> dict[str, LeasedTask]:
     """By name, as far as this process can import them."""
-    _import_task_modules()
+    import_problem()
     # Celery's fallback app gets a copy of every shared task, but none of the project's settings.
     apps = sorted(celery_apps.loaded(), key=lambda app: app.main != "default")
     return {
         task.name: task for app in apps if vars(app)["autofinalize"] for task in guarded_in(app)
     }
+
+
+def import_problem() -> str:
+    """Import the task modules, and say what went wrong, if anything did."""
+    try:
+        _import_task_modules()
+    except Exception as error:
+        return f"{type(error).__name__}: {first_line(error)}"
+    return ""
 
 
 @cache

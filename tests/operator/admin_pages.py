@@ -31,6 +31,7 @@ def staff(client, *permissions):
 
 def words(markup):
     markup = markup if isinstance(markup, str) else markup.text
+    markup = markup.replace("<wbr>", "")
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
 
 

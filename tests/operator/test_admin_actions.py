@@ -163,3 +163,18 @@ def test_run_now_says_that_the_broker_is_down(stage, admin_client):
     assert "The broker cannot be reached" in page
     assert "hunter2" not in page
     assert record() == []
+
+
+def test_forget_can_clear_one_tenant(stage, admin_client):
+    sync = stage.task("sync", lambda tenant: 1 / 0, lease="tenant-{tenant}")
+    for tenant in (1, 2):
+        stage.call(sync, tenant)
+    admin_client.post(url("task_forget", name="sync"), {"lease": "tenant-1", "reason": "gone"})
+    assert [s.lease_set for s in read_status().task("sync").facts.standings] == [("tenant-2",)]
+
+
+def test_a_mistyped_lease_cannot_be_paused(stage, admin_client):
+    stage.task("backup")
+    data = {"length": "1h", "reason": "deploy"}
+    page = admin_client.post(url("lease_pause", name="hevy"), data, follow=True)
+    assert ("Did you mean 'heavy'?" in words(page), read_status().pauses) == (True, [])

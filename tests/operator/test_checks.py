@@ -7,6 +7,7 @@ from django.core.checks import run_checks
 from django.db import connection
 
 from maintenance import LeasedTask, celery_apps, checks
+from maintenance.checks import check_project
 from tests.harness.environment import REPOSITORY
 
 from .watched import SECRET
@@ -154,3 +155,9 @@ def test_a_project_without_a_database_or_beat_is_checked_and_its_worker_starts(n
     site = new_site("tests.operator.alerting_tasks", settings=settings, migrate=False)
     assert re.findall(r"maintenance\.[EW]\d+", site.manage("check").stderr) == ["maintenance.W002"]
     assert site.worker(pool="solo").stop() == 0
+
+
+def test_a_misspelt_name_in_slots(stage, settings):
+    stage.task("backup")
+    settings.MAINTENANCE = {"SLOTS": {"havy": 2, "deploy": 2, "heav*": 2}}
+    assert [(m.id, "'havy'" in m.msg) for m in check_project()] == [("maintenance.W006", True)]

@@ -6,6 +6,7 @@ import pytest
 
 from maintenance.commands import times
 from maintenance.models import Action
+from maintenance.worker import discovery
 from tests.contract.stage import streak
 from tests.operator.command_tools import maintenance
 
@@ -139,6 +140,8 @@ def test_check_is_unknown_whenever_it_cannot_tell(new_site):
         assert (done.returncode, done.stderr) == (3, "")
         assert done.stdout.startswith("UNKNOWN: ")
         assert done.stdout.count("\n") == 1
+    done = site.manage("maintenance", "check", "--traceback", check=False)
+    assert (done.returncode, "Traceback" in done.stderr) == (3, True)
 
 
 def test_watch_repeats_until_interrupted(stage, monkeypatch):
@@ -152,3 +155,45 @@ def test_watch_repeats_until_interrupted(stage, monkeypatch):
     done = maintenance("status", "--format", "json", "--watch", "1m")
     assert ["now" in json.loads(line) for line in done.out.splitlines()] == [True, True]
     assert (done.code, sleeps) == (0, [60, 60])
+
+
+def test_a_short_name_works_where_only_one_task_can_be_meant(stage):
+    for name in ("shop.tasks.backup", "shop.tasks.sync", "crm.tasks.sync"):
+        stage.task(name)
+    assert maintenance("why", "backup").out.startswith("shop.tasks.backup new")
+    assert "'shop.tasks.backup'" in maintenance("pause", "--task", "backup", "--for", "1h").out
+    assert maintenance("resume", "--task", "backup").code == 0
+    assert "'crm.tasks.sync' or 'shop.tasks.sync'" in maintenance("why", "sync").error
+
+
+@pytest.mark.parametrize("pattern", ["tenant-*", "tenant-{tenant}"])
+def test_a_pattern_cannot_be_paused(stage, pattern):
+    stage.task("export", lambda tenant: None, lease="tenant-{tenant}")
+    assert "is a pattern" in maintenance("pause", "--lease", pattern, "--for", "1h").error
+    assert maintenance("pause", "--lease", "tenant-8", "--for", "1h").code == 0
+
+
+def test_a_task_module_that_cannot_be_imported_is_unknown_and_stops_no_command(stage, monkeypatch):
+    monkeypatch.setattr(discovery, "_import_task_modules", lambda: __import__("not_installed"))
+    stage.call(stage.task("backup"))
+    code, out, _ = maintenance("check")
+    assert (code, "ModuleNotFoundError" in out) == (3, True)
+    assert maintenance("check", "--task", "backup").code == 0
+    assert [
+        maintenance(*words).code for words in (["sweep"], ["pause", "--all", "--for", "1m"])
+    ] == [0, 0]
+
+
+def test_the_holders_celery_id_is_shown_for_revoking_it(stage):
+    held = stage.start(stage.task("reindex", max_hold=1))
+    stage.pass_time(2)
+    assert held.result.id in maintenance("why", "reindex").out
+    (lease,) = json.loads(maintenance("status", "--format", "json").out)["leases"]
+    assert lease["holders"][0]["task_id"] == held.result.id
+
+
+def test_run_never_counts_as_a_celery_tasks_success(stage):
+    stage.call(stage.task("nightly", lambda: 1 / 0, lease=None))
+    assert maintenance("run", "--lease", "nightly", "--", "true").code == 0
+    assert maintenance("run", "--lease", "x", "--name", "nightly", "--", "true").code == 125
+    assert [maintenance("check", "--task", name).code for name in ("nightly", "run:true")] == [2, 0]

@@ -403,3 +403,13 @@ def test_disabling_ends_a_streak_that_a_failed_run_left_open(stage, holder):
     assert streak("fragile")
     disable(schedule)
     assert streak("fragile") is None
+
+
+def test_an_entry_that_no_beat_has_ever_loaded_is_overdue(stage, backup):
+    stage.app.conf.beat_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
+    stage.app.conf.beat_schedule = {NAME: {"task": "backup", "schedule": DAY}}
+    assert state("backup") == "new"
+    stage.pass_time(301)
+    assert state("backup") == "overdue"
+    PeriodicTask.objects.create(name=NAME, task="backup", **every(24))
+    assert state("backup") == "new"

@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import traceback
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from functools import partial
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from maintenance.commands.sweep import Sweep
 from maintenance.commands.why import Why
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.oversight.operations import OperationError
+from maintenance.values import first_line
 
 _SUBCOMMANDS = {
     subcommand.name: subcommand
@@ -44,6 +46,8 @@ class Command(BaseCommand):
         try:
             super().run_from_argv(argv)
             sys.stdout.flush()
+        except CommandError as error:  # which Django lets through under --traceback
+            sys.exit(error.returncode)
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)
         except BrokenPipeError:
@@ -76,8 +80,10 @@ class Command(BaseCommand):
         except BrokenPipeError:
             raise
         except Exception as error:
-            has_own_code = isinstance(error, CommandError) and error.returncode != 1
-            if has_own_code or options["traceback"]:
+            if options["traceback"]:
+                # Printed, not raised: the exit code has to keep its meaning.
+                self.stderr.write(traceback.format_exc())
+            if isinstance(error, CommandError) and error.returncode != 1:
                 raise
             subcommand.fail(_explain(error))
         if code:
@@ -103,7 +109,7 @@ def _accept_django_options(parser: ArgumentParser) -> None:
 
 
 def _explain(error: Exception) -> str:
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     if isinstance(error, StoreUnavailableError | Error):
         return f"The lease database is unreachable or not migrated ({cause})."
     if isinstance(error, CommandError | OperationError | ImproperlyConfigured | ValueError):

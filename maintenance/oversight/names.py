@@ -4,15 +4,14 @@ import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from django.core.management.base import CommandError
-
-from maintenance.oversight.status import Status, TaskStatus
+from .operations import OperationError
+from .status import Status, TaskStatus
 
 _MOST_SUGGESTED = 3
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 
 
-class UnknownNameError(CommandError):
+class UnknownNameError(OperationError):
     def __init__(self, what: str, name: str, known: Collection[str]) -> None:
         close = " or ".join(map(repr, suggestions(name, known)))
         hint = f"Did you mean {close}?" if close else "`maintenance status` lists those that are."
@@ -22,12 +21,21 @@ class UnknownNameError(CommandError):
 def find_task(status: Status, name: str) -> TaskStatus:
     if task := status.task(name):
         return task
+    # `backup` for `shop.tasks.backup`, if only one task can be meant.
+    short = [task for task in status.tasks if task.name.endswith(f".{name}")]
+    if len(short) == 1:
+        return short[0]
     raise UnknownNameError("task", name, [task.name for task in status.tasks])
 
 
 def check_lease(status: Status, name: str) -> None:
     """A lease is known if it is in use, or if a task declares it or a template that it fits."""
     known = {lease.name for lease in status.leases}
+    if name not in known and ("*" in name or _PLACEHOLDER.search(name)):
+        raise OperationError(
+            f"{name!r} is a pattern, and only one lease can be named. For all of a task's "
+            "leases, name the task."
+        )
     known.update(lease for task in status.tasks for lease in task.facts.spec.leases)
     if name not in known and not any(_fits(name, template) for template in known):
         raise UnknownNameError("lease", name, known)
