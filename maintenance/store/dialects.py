@@ -10,6 +10,10 @@ IDLE_SECONDS = 3
 _LOCK_SECONDS = 10
 _NETWORK_SECONDS = 15
 _CONNECT_SECONDS = 5
+POSTGRESQL_TIMEOUTS = (
+    f"idle_in_transaction_session_timeout = {IDLE_SECONDS * 1000}",
+    f"lock_timeout = {_LOCK_SECONDS * 1000}",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +38,7 @@ DIALECTS = {
         # Nothing outlives the transaction, for the sake of PgBouncer's transaction mode.
         begin=(
             "BEGIN ISOLATION LEVEL READ COMMITTED",
-            f"SET LOCAL idle_in_transaction_session_timeout = {IDLE_SECONDS * 1000}",
-            f"SET LOCAL lock_timeout = {_LOCK_SECONDS * 1000}",
+            *(f"SET LOCAL {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
         ),
         default_options={
             "connect_timeout": _CONNECT_SECONDS,

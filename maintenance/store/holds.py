@@ -96,10 +96,14 @@ def finish(
     return decide(work, Question(call, call.deferred_since is None, parcel=parcel))
 
 
-def record(call: Call, ending: Ending, spec: Spec, seconds: float = 0) -> Decided[None]:
+def record(
+    call: Call, ending: Ending, spec: Spec, seconds: float = 0, unpark: str | None = None
+) -> Decided[None]:
     """Put on record a run that took no lease of its own."""
 
     def work(desk: Desk) -> None:
+        if unpark and (parked := desk.board.call(unpark)) and parked.in_streak:
+            desk.board.remove(parked)
         run = copy_of(call)
         run.stage, run.started_at = Stage.RUNNING, desk.board.now - seconds
         run.outer_leases = run.lease_set

@@ -8,14 +8,21 @@ from collections import Counter
 from itertools import count
 from typing import Any
 
+from .dialects import POSTGRESQL_TIMEOUTS
+
 _MOST_PREPARED = 200
 #: A statement is prepared at this use. One that is rare, or made for its values, never gets there.
 _PREPARE_AT = 10
 _MOST_COUNTED = 2000
 _PREPARABLE = ("SELECT", "INSERT", "UPDATE", "DELETE")
 
-#: A plan made while a table was empty has to suit it when it is full.
-SESSION_SETUP = ("SET enable_seqscan = off", "SET jit = off")
+SESSION_SETUP = (
+    # A plan made while a table was empty has to suit it when it is full.
+    "SET enable_seqscan = off",
+    "SET jit = off",
+    # Once, instead of in every transaction.
+    *(f"SET {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
+)
 
 
 def is_direct(driver_connection: Any) -> bool:

@@ -151,6 +151,7 @@ class Session:
             rollback = ("ROLLBACK TO SAVEPOINT maintenance", *commit)
         else:
             begin, commit = self.dialect.begin, self.dialect.commit
+            begin = begin[:1] if self.prepared else begin  # its session has the timeouts
             rollback = ("ROLLBACK", *commit[1:])
         self._answers.clear()
         self._queued += map(Statement, begin)

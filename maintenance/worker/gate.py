@@ -23,7 +23,7 @@ from maintenance.holding.running import Body, begin, ending_of, loss_unseen, rel
 from maintenance.options import LeaseNames
 from maintenance.outcomes import DeferralOutcome, announce
 from maintenance.rules.arrivals import Arrival, Skipped, Started, Verdict
-from maintenance.rules.limits import LimitError, storable
+from maintenance.rules.limits import storable
 from maintenance.rules.records import Call, Kind, Reason, Result
 from maintenance.store import holds
 from maintenance.store.deciding import Decided
@@ -180,8 +180,9 @@ class Gate:
         ending = ending_of(error)._replace(quiet_seconds=self._quiet_seconds)
         try:
             decided = release(hold, tenure, ending, spec, self._envelope.parcel)
-        except LimitError as too_large:
-            self._end(hold, tenure, too_large)
+        except Exception as trouble:  # such as a call too large to park
+            if ending.result != Result.FAILED:
+                self._end(hold, tenure, trouble)
             raise
         parked = ending.result in (Result.YIELDED, Result.DEFERRED)
         if decided and parked and decided.value.result == ending.result:
@@ -222,6 +223,8 @@ class Gate:
 
     def _record_failure(self, call: Call, error: Exception) -> None:
         """A call that fails at the gate must not leave its task looking healthy."""
+        # Celery is about to store a failure, so a call that was woken must not be woken again.
+        woken = call.id if self._envelope.woken_at else None
         call.id = f"{call.token}:0"  # another message of this call may be parked or running
         with suppress(StoreUnavailableError):
-            follow_up(holds.record(call, ending_of(error), self._guard.spec))
+            follow_up(holds.record(call, ending_of(error), self._guard.spec, unpark=woken))

@@ -308,3 +308,12 @@ def test_a_woken_call_is_no_child_of_the_task_that_woke_it(stage):
     holder.end()
     (wake,) = stage.messages()
     assert (wake.headers["parent_id"], wake.headers["root_id"]) == (None, result.id)
+
+
+def test_a_woken_call_that_fails_at_the_gate_is_not_woken_again(stage):
+    names = ["heavy"]
+    holder = stage.start(stage.task("sync"))
+    result = stage.call(stage.task("backup", lease=names.pop))
+    holder.end()
+    stage.work()
+    assert (result.state, state("backup"), Call.objects.count()) == ("FAILURE", "failing", 0)
