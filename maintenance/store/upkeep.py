@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from maintenance.rules import endings
+from maintenance.rules import endings, streaks
 from maintenance.rules.limits import REDELIVERY_SECONDS
 from maintenance.rules.records import WAITING, Block, Call, Reason, Stage, StreakEnd
 from maintenance.rules.settling import lose
@@ -114,6 +114,18 @@ def shelve(call_ids: Collection[str], reason: Reason) -> Decided[None]:
         for call in desk.board.adopt(desk.reader.calls(call_ids)):
             if call.stage in WAITING:
                 endings.put_to_sleep(desk.board, call, Block(reason), _SHELVED_SECONDS)
+
+    return decide(work)
+
+
+def hand_over(call_ids: Collection[str]) -> Decided[None]:
+    """Their task is guarded no more, so their wakes have run them. Another would do so again."""
+
+    def work(desk: Desk) -> None:
+        for call in desk.board.adopt(desk.reader.calls(call_ids)):
+            if call.stage in WAITING:
+                desk.board.remove(call)
+                streaks.close(desk.board, call.task, StreakEnd.FORGOTTEN)
 
     return decide(work)
 

@@ -39,6 +39,7 @@ class Leases(bootsteps.StartStopStep):
         self._receivers: dict[Signal, Callable[..., None]] = {
             signals.task_revoked: self._on_revoked,
             signals.task_unknown: self._on_unknown,
+            signals.task_received: self._on_received,
             signals.worker_shutting_down: self._on_shutting_down,
             signals.worker_shutdown: self._on_shutdown,
         }
@@ -82,8 +83,16 @@ class Leases(bootsteps.StartStopStep):
             self._sweeper.discarded.append(request.id)
 
     def _on_unknown(self, message: Any, **_: Any) -> None:
-        if (stamp := (message.headers or {}).get(WAKE_HEADER)) and config().sweep:
-            self._sweeper.unknown.append(str(stamp).partition("@")[0])
+        self._sweeper.unknown.extend(_woken_calls(message))
+
+    def _on_received(self, request: Any, **_: Any) -> None:
+        if not isinstance(request.task, LeasedTask):
+            self._sweeper.unguarded.extend(_woken_calls(request.message))
+
+
+def _woken_calls(message: Any) -> list[str]:
+    stamp = (message.headers or {}).get(WAKE_HEADER)
+    return [str(stamp).partition("@")[0]] if stamp and config().sweep else []
 
 
 def connect() -> None:

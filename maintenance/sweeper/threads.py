@@ -30,9 +30,11 @@ _FORK_WAIT_SECONDS = 2.0
 
 class Sweeper:
     def __init__(self, family: Family, specs: list[Spec]) -> None:
-        #: From the consumer: Celery ids discarded as revoked, and call ids of unknown tasks.
+        #: From the consumer: Celery ids that it discarded as revoked.
         self.discarded: deque[str] = deque()
+        #: And woken calls, by id, whose task this worker lacks, or runs without a guard.
         self.unknown: deque[str] = deque()
+        self.unguarded: deque[str] = deque()
         self._family = family
         self._unregistered = specs
         self._revoked: set[str] = set()
@@ -110,18 +112,23 @@ class Sweeper:
             self._family.buried(dead)
 
         revoked = worker_state.revoked._data.keys()  # type: ignore[attr-defined]
-        discarded = list(self.discarded)
-        if discarded or revoked != self._revoked:
+        if revoked != self._revoked:
             current = set(revoked)
-            cancel_revoked({str(i) for i in (current - self._revoked).union(discarded)})
+            cancel_revoked({str(task_id) for task_id in current - self._revoked})
             self._revoked = current
-            for _ in discarded:
-                self.discarded.popleft()
-
-        if unknown := [self.unknown.popleft() for _ in range(len(self.unknown))]:
-            follow_up(upkeep.shelve(unknown, Reason.UNKNOWN_TASK))
+        _drain(self.discarded, cancel_revoked)
+        _drain(self.unknown, lambda ids: follow_up(upkeep.shelve(ids, Reason.UNKNOWN_TASK)))
+        _drain(self.unguarded, lambda ids: follow_up(upkeep.hand_over(ids)))
 
     def _do_chores(self) -> None:
         known, self._chores = self._chores, None
         if known is not None:
             chores.run_due(known)
+
+
+def _drain(inbox: deque[str], handle: Callable[[list[str]], object]) -> None:
+    """What cannot be handled now stays for the next try."""
+    if items := list(inbox)[: upkeep.BATCH]:
+        handle(items)
+        for _ in items:
+            inbox.popleft()
