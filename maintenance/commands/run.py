@@ -8,7 +8,8 @@ from pathlib import Path
 from django.core.management.base import CommandError
 
 from maintenance.exceptions import Deferred, LeaseLost
-from maintenance.holding.inline import environment, hold
+from maintenance.holding.inline import hold
+from maintenance.holding.nesting import environment
 from maintenance.outcomes import DeferralOutcome
 from maintenance.oversight.diagnosis import describe_holder, describe_pause
 from maintenance.oversight.names import suggestions

@@ -1,6 +1,5 @@
 """Holds for code that cannot be parked: `hold()` blocks, direct calls and eager calls."""
 
-import os
 import secrets
 import socket
 import sys
@@ -38,10 +37,9 @@ from maintenance.values import seconds
 from .guard import Guard
 from .hold import Hold, active, chain
 from .keeper import Tenure
+from .nesting import inherited, living
 from .running import Body, begin, ending_of, loss_unseen, release
 
-#: Names the holds that a program runs under, so that its own calls can re-enter them.
-HOLD_VARIABLE = "MAINTENANCE_HOLD"
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0
 #: A waiter that has been silent this long is taken for dead, and loses its place.
@@ -94,7 +92,8 @@ def guarded(
     stand_in: bool = False,
 ) -> Iterator[Hold]:
     """A `block` is part of any run around it. A `stand_in` is a test's eager send."""
-    outer = _living(active.get()) or _inherited()
+    around = living(active.get())
+    outer = around or inherited()
     held = chain(outer)
     call = guard.call(
         f"{secrets.token_hex(16)}:0",
@@ -113,7 +112,7 @@ def guarded(
         if tenure is None:
             call.turn = max(link.fence for link in held if not set(link.leases).isdisjoint(leases))
         inner = Hold(
-            tenure.call if tenure else call, tenure, outer, progress=outer if block else None
+            tenure.call if tenure else call, tenure, outer, progress=around if block else None
         )
         body, started = Body(inner), time.monotonic()
         try:
@@ -124,39 +123,6 @@ def guarded(
             _end(guard, inner, error, started)
             raise
         _end(guard, inner, None, started)
-
-
-def environment(held: Hold) -> dict[str, str]:
-    """What a subprocess needs to run within this hold."""
-    owners = [link._call for link in chain(held) if link._call.leases]
-    return {HOLD_VARIABLE: ",".join(f"{call.id}/{call.token}" for call in owners)}
-
-
-def _living(innermost: Hold | None) -> Hold | None:
-    """A copied context or a forked process can carry a hold past its end."""
-    for link in chain(innermost):
-        owners = [owner._call for owner in chain(link) if owner._tenure]
-        if not link._ended and (
-            link._pid == os.getpid() or all(_live_call(c.id, c.token) for c in owners)
-        ):
-            return link
-    return None
-
-
-def _live_call(call_id: str, token: str) -> Call | None:
-    with suppress(StoreUnavailableError):
-        return holds.live_hold(call_id, token)
-    return None
-
-
-def _inherited() -> Hold | None:
-    """The live holds of the program that started this one. Ended ones count for nothing."""
-    outer = None
-    for reference in filter(None, os.environ.get(HOLD_VARIABLE, "").split(",")):
-        call_id, _, token = reference.partition("/")
-        if call := _live_call(call_id, token):
-            outer = Hold(replace(call, kind=Kind.INLINE), outer=outer)
-    return outer
 
 
 def _acquire(guard: Guard, call: Call, wait: float) -> Tenure:
@@ -186,12 +152,9 @@ def _ask(guard: Guard, arrival: Arrival) -> Tenure | DeferralOutcome:
     if isinstance(decided.value, Started):
         return begin(decided, decided.value.call, asked_at)
     follow_up(decided)
-    streak = decided.board.streaks.get(name)
-    return (
-        DeferralOutcome.of(name, streak)
-        if streak
-        else DeferralOutcome(name, Reason.LEASE_HELD.value)
-    )
+    if streak := decided.board.streaks.get(name):
+        return DeferralOutcome.of(name, streak)
+    return DeferralOutcome(name, Reason.LEASE_HELD.value)  # it was forgotten just now
 
 
 def _await_grant(call: Call, until: float) -> None:

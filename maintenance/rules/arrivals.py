@@ -8,7 +8,7 @@ from .board import Board, copy_of
 from .endings import drop, rejoin
 from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, restamped
-from .records import WAITING, Block, Call, Kind, Reason, Result, Stage, Streak
+from .records import WAITING, Block, Call, Kind, Reason, Result, Stage
 from .settling import lose, settle
 
 LINEAGE_LENGTH = 16
@@ -36,8 +36,8 @@ class Started(NamedTuple):
     call: Call
 
 
-class Waiting(NamedTuple):
-    streak: Streak | None  # None unless this arrival counted as a deferral
+class Waiting:
+    """If that counts as a deferral, it is among the board's."""
 
 
 class Skipped(NamedTuple):
@@ -144,15 +144,15 @@ def _try_to_start(board: Board, arrival: Arrival, call: Call, *, deferral: bool)
     call.expires_at = board.now + arrival.patience if arrival.patience else expires_at
     call.has_message = call.kind != Kind.INLINE
     if not deferral:
-        return Waiting(None)
-    streak = streaks.defer(board, call, block or _known_block(board, call))
+        return Waiting()
+    streaks.defer(board, call, block or _known_block(board, call))
     if not arrival.may_wait:
         give_up(board, call)
     elif first_time:
         call.quiet_until = board.now + arrival.quiet_seconds if arrival.quiet_seconds else None
         if call.stage == Stage.READY:
             lanes.file(board, call)
-    return Waiting(streak)
+    return Waiting()
 
 
 def give_up(board: Board, call: Call) -> None:
@@ -231,4 +231,4 @@ def _shadow(board: Board, tick: Call, running: list[Call], twins: list[Call]) ->
         twin.shadowed = True
     tick.has_message = True
     board.move(tick, Stage.SHADOW)
-    return Waiting(None)
+    return Waiting()

@@ -11,8 +11,8 @@ _NAMED_BLOCKERS = 50
 _OTHER_BLOCKERS = "(others)"
 
 
-def defer(board: Board, call: Call, block: Block) -> Streak:
-    """Count one deferral, and return the streak as it then stands."""
+def defer(board: Board, call: Call, block: Block) -> None:
+    """Count one deferral."""
     now = board.now
     key = call.task
     streak = board.streak(key) or Streak(task=key, opened_at=now, since=now, latest=now)
@@ -26,9 +26,7 @@ def defer(board: Board, call: Call, block: Block) -> Streak:
         call.deferred_since = now
     if call.waiting_since is None:
         call.waiting_since = now
-    outcome = copy(streak)
-    board.deferrals.append((call, outcome))
-    return outcome
+    board.deferrals.append((call, copy(streak)))
 
 
 def recall(board: Board, call: Call, token: str) -> None:
