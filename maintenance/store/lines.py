@@ -17,7 +17,6 @@ from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.values import first_line
 
-from . import prepared
 from .dialects import dialect_of
 from .session import Session
 
@@ -135,12 +134,15 @@ def _connect(*, lasting: bool) -> Session:
             options[name] = value
     connection.settings_dict = {**project, "AUTOCOMMIT": True, "OPTIONS": options}
     connection.inc_thread_sharing()
-    session = Session(connection)
-    setup = dialect.on_connect
-    if lasting and session.batches and prepared.is_direct(connection.connection):
-        session.prepared = prepared.Prepared()
-        setup += prepared.SESSION_SETUP
-    for sql in setup:
-        session.write(sql)
-    session.flush()
+    try:
+        session = Session(connection)
+        for sql in dialect.on_connect:
+            session.write(sql)
+        session.flush()
+        if lasting:
+            session.prepare_from_now_on()
+    except BaseException:
+        with suppress(Error):
+            connection.close()
+        raise
     return session

@@ -6,7 +6,6 @@ statements would not do: they cannot share a round trip.
 
 from collections import Counter
 from itertools import count
-from typing import Any
 
 from .dialects import POSTGRESQL_TIMEOUTS
 
@@ -23,12 +22,6 @@ SESSION_SETUP = (
     # Once, instead of in every transaction.
     *(f"SET {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
 )
-
-
-def is_direct(driver_connection: Any) -> bool:
-    """False behind a pooler such as PgBouncer, which announces a process id of its own making."""
-    ((actual,),) = driver_connection.execute("SELECT pg_backend_pid()")
-    return bool(actual == driver_connection.info.backend_pid)
 
 
 class Prepared:

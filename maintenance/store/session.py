@@ -8,7 +8,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from .dialects import Dialect, dialect_of
-from .prepared import Prepared
+from .prepared import SESSION_SETUP, Prepared
 
 T = TypeVar("T")
 Row = Any  # a tuple, in the shape that its query gives it
@@ -33,7 +33,8 @@ class Session:
         connection.ensure_connection()
         self.connection = connection
         self.prepared: Prepared | None = None
-        self._cursor: Any = connection.create_cursor()
+        with connection.wrap_database_errors:
+            self._cursor: Any = connection.create_cursor()
         self._queued: list[Statement] = []
         self._answers: dict[Statement, list[Row]] = {}
         self._on_commit: list[Callable[[], object]] = []
@@ -49,6 +50,16 @@ class Session:
     @property
     def clock_query(self) -> Statement:
         return Statement(f"SELECT {self.dialect.clock}")
+
+    def prepare_from_now_on(self) -> None:
+        """Unless a pooler such as PgBouncer is in between: it announces a made-up process id."""
+        if not self.batches:
+            return
+        ((actual,),) = self.select("SELECT pg_backend_pid()")
+        if actual == self._cursor.connection.info.backend_pid:
+            self._queued += map(Statement, SESSION_SETUP)
+            self.flush()
+            self.prepared = Prepared()
 
     def do(self, work: Callable[["Session"], T]) -> T:
         """One piece of work. Nothing that it asked or left unsent is carried over to the next."""

@@ -13,6 +13,7 @@ from maintenance.models import Call, Claim, Run, Standing
 from maintenance.oversight import operations
 from maintenance.oversight.status import read_status
 from maintenance.store import holds, lines
+from maintenance.store.session import Session
 from tests.harness import wait_until
 
 from .stage import state
@@ -264,3 +265,21 @@ def test_options_can_be_set_on_a_task_instance(stage):
             return current_hold().leases
 
     assert stage.app.register_task(Backup())() == ("heavy",)
+
+
+@pytest.mark.parametrize("queries_answered", [0, 1, 2])
+def test_a_connection_that_dies_as_it_is_set_up_costs_no_call(stage, monkeypatch, queries_answered):
+    answered, send = [], Session._send
+
+    def die_soon(session, *arguments):
+        if len(answered) >= queries_answered:
+            session.connection.connection.close()
+        answered.append(arguments)
+        return send(session, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Session, "_send", die_soon)
+        result = stage.call(stage.task("backup"))
+    assert result.info["reason"] == "store-unavailable"
+    stage.work()
+    assert result.state == "SUCCESS"

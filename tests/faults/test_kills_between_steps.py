@@ -37,8 +37,10 @@ def kill_at_every_step(site, task, phase):
     steps = [entry["name"] for entry in site.witness.events("step") if entry["id"] in rehearsal]
     assert {"inside transaction", "after commit"} <= set(steps)
 
-    pairs = [hand_over(site, task, phase, step) for step in range(len(steps))]
-    site.wait_for_event("tripped", count=len(steps))
+    # By name too: with other calls waiting, a decision takes more steps than the rehearsal did.
+    wires = [*range(len(steps)), *sorted(set(steps))]
+    pairs = [hand_over(site, task, phase, step) for step in wires]
+    site.wait_for_event("tripped", count=len(wires))
     for rival in [site.send("rival", kwargs={"lease": holder}) for holder, _ in pairs]:
         site.wait_for_state(rival, "SUCCESS")
     site.wait_until(
@@ -70,13 +72,13 @@ def test_early_acknowledged_call_is_safe_from_the_commit_that_parks_it(site):
 
 
 def test_early_acknowledged_call_runs_or_is_recorded_as_lost_wherever_its_wake_dies(site):
-    pairs = kill_at_every_step(site, "waiter", "wake")
-
-    records = [recorded(site, waiter) for _, waiter in pairs]
-    # Only the last step, after the commit that takes the lease, leaves the call to Celery.
-    assert records == [["succeeded"]] * (len(pairs) - 1) + [["lost"]]
-    assert [len(starts(site, waiter)) for _, waiter in pairs] == [1] * (len(pairs) - 1) + [0]
-    site.wait_for_state(pairs[-1][1], "FAILURE")
+    for _, waiter in kill_at_every_step(site, "waiter", "wake"):
+        # Only a kill after the commit that takes the lease leaves the call to Celery.
+        if site.witness.events("tripped", id=waiter, name="after commit"):
+            assert (recorded(site, waiter), starts(site, waiter)) == (["lost"], [])
+            site.wait_for_state(waiter, "FAILURE")
+        else:
+            assert (recorded(site, waiter), len(starts(site, waiter))) == (["succeeded"], 1)
 
 
 def test_waiter_runs_once_wherever_the_releasing_process_dies(site):

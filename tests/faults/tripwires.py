@@ -19,6 +19,8 @@ from maintenance.courier.parcels import WAKE_HEADER
 from tests.harness.inside import record, site_directory
 
 _local = threading.local()
+#: These change nothing, and whether a call meets them depends on the age of its process.
+_SESSION_SETUP = ("PREPARE ", "SET ", "SELECT pg_backend_pid")
 
 
 def lay(site, call_id, *, phase, step, action=signal.SIGKILL):
@@ -55,6 +57,8 @@ def _watch(owner, method, what):
 
     @functools.wraps(original)
     def watched(self, *args, **kwargs):
+        if what == "query" and str(args[0]).startswith(_SESSION_SETUP):
+            return original(self, *args, **kwargs)
         _step(f"before {what}")
         was_open = _in_transaction(self)
         value = original(self, *args, **kwargs)
