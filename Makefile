@@ -3,6 +3,8 @@ VENV ?= .venv
 LOCK ?= requirements/oldest.txt
 # Extra arguments for the target's program: make test ARGS="tests/e2e -k streak"
 ARGS ?=
+# Most tests wait for other processes, so runners may outnumber cores. JOBS=0 runs in one process.
+JOBS ?= 3
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(notdir $(LOCK))
@@ -14,7 +16,8 @@ demo: env
 	@exec $(BIN)/python -m project.demo $(ARGS)
 
 test: env
-	$(BIN)/python -m pytest -m "not (servers or browser or promtool)" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile \
+		-m "not (servers or browser or promtool)" $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .
@@ -41,8 +44,12 @@ $(INSTALLED): $(LOCK)
 lock:
 	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group oldest \
 		--python-version 3.11 -o requirements/oldest.txt
-	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group newest \
-		--python-version 3.13 -o requirements/newest.txt
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group middle \
+		--python-version 3.12 -o requirements/middle.txt
+	$(COMPILE) $(ARGS) pyproject.toml --all-extras --group dev --group newest-with-beat \
+		--python-version 3.13 -o requirements/newest-with-beat.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra apprise --extra metrics --group dev --group newest \
+		--python-version 3.14 -o requirements/newest.txt
 	$(COMPILE) $(ARGS) --group mysql --python-version 3.11 -o requirements/mysql.txt
 	$(COMPILE) $(ARGS) --group benchmarks --constraint requirements/oldest.txt \
 		--python-version 3.11 -o requirements/benchmarks.txt
