@@ -1,8 +1,8 @@
 """Fair database leases for Celery maintenance tasks. Safe to import before Django's apps load."""
 
+from .celery.task import LeasedTask
 from .exceptions import Defer, Deferred, LeaseLost
-from .holding.hold import current_hold
-from .holding.inline import hold
-from .worker.task import LeasedTask
+from .runtime.hold import current_hold
+from .runtime.inline import hold
 
 __all__ = ["Defer", "Deferred", "LeaseLost", "LeasedTask", "current_hold", "hold"]

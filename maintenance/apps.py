@@ -10,11 +10,11 @@ class MaintenanceConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks
+        from .beat import periodic_tasks, schedules
+        from .celery import discovery
         from .conf import hide_notify_urls, parse
-        from .oversight import periodic_tasks, schedules
-        from .store import lines
+        from .store import database
         from .sweeper import hooks
-        from .worker import discovery
 
         register(checks.check_project, "maintenance")
         hooks.connect()
@@ -26,6 +26,6 @@ class MaintenanceConfig(AppConfig):
         hide_notify_urls(setting, parsed)
         if problems:
             return
-        lines.prefer_immediate_transactions()
+        database.prefer_immediate_transactions()
         if parsed.tasks:
             discovery.adopt_listed_tasks()

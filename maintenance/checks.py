@@ -12,14 +12,14 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
-from . import celery_apps
 from .alerts.targets import targets_of
+from .beat import periodic_tasks
+from .celery import apps as celery_apps
+from .celery.discovery import guarded_tasks, import_problem
+from .celery.task import LeasedTask
 from .conf import Config, database_alias, parse
 from .options import OPTION_NAMES
-from .oversight import periodic_tasks
 from .store.dialects import dialect_of
-from .worker.discovery import guarded_tasks, import_problem
-from .worker.task import LeasedTask
 
 _Messages = Iterator[checks.CheckMessage]
 

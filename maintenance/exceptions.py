@@ -46,3 +46,7 @@ class LeaseLostError(LeaseLost, Exception):
 
 class StoreUnavailableError(Exception):
     """The lease database is unreachable, busy past its timeout, or not migrated."""
+
+
+class OperationError(Exception):
+    """An operator's action was refused, and changed nothing."""

@@ -15,8 +15,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from .conf import config
-from .oversight.status import LeaseStatus, Status, TaskStatus, read_status
 from .rules.states import State
+from .status.current import LeaseStatus, Status, TaskStatus, read_status
 
 __all__ = ["MetricsView"]
 
@@ -124,8 +124,8 @@ class _Gauges(Collector):
 
 
 def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> GaugeMetricFamily:
-    family = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
+    processes = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
     for label_values, value in values.items():
         if value is not None:
-            family.add_metric(label_values, value)
-    return family
+            processes.add_metric(label_values, value)
+    return processes

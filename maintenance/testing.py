@@ -6,22 +6,22 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .celery.publisher import follow_up
+from .celery.task import LeasedTask
 from .conf import config
-from .courier.delivery import follow_up
 from .exceptions import StepAside
-from .holding.guard import Guard
-from .holding.hold import Hold
-from .holding.inline import guarded
-from .holding.running import Body
 from .outcomes import DeferralOutcome
 from .rules.arrivals import Arrival, Started
 from .rules.limits import checked_leases
 from .rules.records import Call, Kind, digest
 from .rules.spec import Spec
+from .runtime.guard import Guard
+from .runtime.hold import Hold
+from .runtime.inline import guarded
+from .runtime.run import Body
 from .signals import task_deferred
 from .store import holds
-from .store.deciding import Desk, decide
-from .worker.task import LeasedTask
+from .store.transactions import Transaction, decide
 
 __all__ = ["busy", "captured_deferrals", "run_yielding"]
 
@@ -32,9 +32,9 @@ def busy(*leases: str, by: str = "another task") -> Iterator[None]:
     guard = Guard(Spec(by, 3600), replace(config().defaults, lease_ttl=86400))
     calls: list[Call] = []
 
-    def free(desk: Desk) -> None:
-        for call in desk.board.adopt(desk.reader.calls([call.id for call in calls])):
-            desk.board.remove(call)
+    def free(tx: Transaction) -> None:
+        for call in tx.decision.adopt(tx.reader.calls([call.id for call in calls])):
+            tx.decision.remove(call)
 
     try:
         for lease in checked_leases(leases):

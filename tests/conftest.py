@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 import pytest
 from celery import Celery
 
-from maintenance import celery_apps
-from maintenance.store import lines, prepared
+from maintenance.celery import apps as celery_apps
+from maintenance.store import database, prepared
 from maintenance.testing import captured_deferrals
 from tests.contract.stage import Stage
 from tests.harness import Site, environment
@@ -86,6 +86,6 @@ def outcomes():
 @pytest.fixture(autouse=True)
 def _prepare_every_statement(monkeypatch):
     """As a worker comes to on PostgreSQL. Tests with real processes meet the plain form as well."""
-    connect = lines._connect
-    monkeypatch.setattr(lines, "_connect", lambda lasting: connect(lasting=True))
+    connect = database._connect
+    monkeypatch.setattr(database, "_connect", lambda lasting: connect(lasting=True))
     monkeypatch.setattr(prepared, "_PREPARE_AT", 1)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "maintenance"
-INNERMOST_FIRST = ["rules", "models", "store", "courier", "holding", "worker", "oversight"]
-ADAPTERS = {"admin", "alerts", "commands", "management", "metrics", "sweeper"}
+INNERMOST_FIRST = ["rules", "models", "store"]
+ADAPTERS = {"admin", "alerts", "commands", "management", "metrics", "sweeper", "status", "runtime"}
 
 
 def imports(layer):

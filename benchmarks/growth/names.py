@@ -24,9 +24,9 @@ def measure(options):
 def use_names(batch, count):
     """Return the mean time to take and release a lease that has never been used."""
     from maintenance import hold
-    from maintenance.store import lines
+    from maintenance.store import database
 
-    with lines.main.kept_open():  # as in a worker
+    with database.main.kept_open():  # as in a worker
         started = time.perf_counter()
         for number in range(count):
             with hold(f"tenant-{batch}-{number}", name="one-off"):

@@ -59,7 +59,7 @@ def _get_page(page, **query):
 
 
 def _read_status():
-    from maintenance.oversight.status import read_status
+    from maintenance.status.current import read_status
 
     status = read_status()
     require(status.tasks and not status.error, f"The status is unknown: {status.error}")

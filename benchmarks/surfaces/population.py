@@ -33,9 +33,9 @@ def populate(site, tasks, runs):
 
 
 def register_tasks():
+    from maintenance.celery.discovery import guarded_tasks
     from maintenance.models import Task
     from maintenance.store import registry
-    from maintenance.worker.discovery import guarded_tasks
 
     registry.register(task._guard()[0].spec for task in guarded_tasks().values())
     Task.objects.update(first_seen_at=time.time() - 7 * 86400, last_success_at=time.time())

@@ -10,16 +10,15 @@ from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
-from maintenance.exceptions import StoreUnavailableError
-from maintenance.oversight import manual_runs, operations
-from maintenance.oversight.diagnosis import describe_holder, describe_pause
-from maintenance.oversight.names import check_lease
-from maintenance.oversight.operations import OperationError
-from maintenance.oversight.status import Status, TaskStatus
-from maintenance.oversight.wording import duration, plural, printable
+from maintenance.exceptions import OperationError, StoreUnavailableError
+from maintenance.operations import actions, manual_runs
 from maintenance.rules.records import Pause, Scope
-from maintenance.store.operating import Operator
+from maintenance.status.current import Status, TaskStatus
+from maintenance.status.diagnosis import describe_holder, describe_pause
+from maintenance.status.names import check_lease
+from maintenance.store.operations import Operator
 from maintenance.templatetags.maintenance_admin import label, page_url
+from maintenance.wording import duration, plural, printable
 
 from .base import Page, StatusAdmin, name_in
 from .forms import ForgetForm, PauseForm, ReasonForm, RunForm
@@ -76,7 +75,7 @@ def _confirm(
     form = proposal.form
     if form.is_valid():
         try:
-            by = operations.operator(request.user.get_username(), form.cleaned_data["reason"])
+            by = actions.operator(request.user.get_username(), form.cleaned_data["reason"])
             outcome = proposal.perform(form.cleaned_data, by)
         except (OperationError, ValueError) as refusal:
             form.add_error(None, printable(refusal))
@@ -128,7 +127,7 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     earlier = _pauses(status, scope, name)
 
     def perform(values: dict[str, Any], by: Operator) -> str:
-        operations.pause(scope, name, values["length"], by)
+        actions.pause(scope, name, values["length"], by)
         return f"Paused {what} for {duration(values['length'])}."
 
     return Proposal(
@@ -155,7 +154,7 @@ def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
         raise OperationError(f"There is no pause of {what}.")
 
     def perform(values: dict[str, Any], by: Operator) -> str:
-        operations.resume(scope, name, by)
+        actions.resume(scope, name, by)
         return f"Resumed {what}."
 
     return Proposal(
@@ -177,7 +176,7 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
         )
 
     def perform(values: dict[str, Any], by: Operator) -> str:
-        operations.release(name, held.turn, by)
+        actions.release(name, held.turn, by)
         where = printable(f"{held.task} on {held.host}")
         return f"Released hold {held.turn} of {label(name)}. {where} may still be running."
 
@@ -209,9 +208,9 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
 
     def perform(values: dict[str, Any], by: Operator) -> str:
         if lease := values.get("lease"):
-            operations.forget_lease(name, lease, by)
+            actions.forget_lease(name, lease, by)
             return f"Forgot what was on record against {label(name)} on {label(lease)}."
-        return f"Forgot {label(name)}, and dropped {plural(operations.forget(name, by), 'call')}."
+        return f"Forgot {label(name)}, and dropped {plural(actions.forget(name, by), 'call')}."
 
     return Proposal(
         title=f"Forget {label(name)}",

@@ -10,8 +10,8 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
-from maintenance.oversight.status import Status, read_status
 from maintenance.rules.limits import checked_name
+from maintenance.status.current import Status, read_status
 from maintenance.values import first_line
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from django.utils import timezone
 from django.utils.html import format_html_join
 
-from maintenance.oversight.timeline import OTHERS, Held, Lane, Timeline, Waited, busy_quarters
-from maintenance.oversight.wording import duration, plural, printable
 from maintenance.rules.records import Pause
+from maintenance.status.timeline import OTHERS, Held, Lane, Timeline, Waited, busy_quarters
 from maintenance.templatetags.maintenance_admin import exact_time
 from maintenance.values import utc
+from maintenance.wording import duration, plural, printable
 
 
 class Period(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 from django import forms
 
 from maintenance.commands.times import positive_duration
-from maintenance.oversight.operations import REASON_LENGTH
-from maintenance.oversight.wording import printable
+from maintenance.operations.actions import REASON_LENGTH
 from maintenance.rules.states import Timetable
+from maintenance.wording import printable
 
 
 class ReasonForm(forms.Form):

@@ -7,10 +7,10 @@ from django.http import HttpRequest, HttpResponse
 
 from maintenance.conf import config
 from maintenance.models import Action
-from maintenance.oversight.status import LeaseStatus, Status
-from maintenance.oversight.timeline import read_timeline
 from maintenance.rules.records import Call, Reason, Scope, Stage
 from maintenance.rules.states import waits_of
+from maintenance.status.current import LeaseStatus, Status
+from maintenance.status.timeline import read_timeline
 from maintenance.templatetags.maintenance_admin import label
 
 from .base import StatusAdmin, name_in

@@ -5,7 +5,7 @@ from django.db.models.functions import Lower
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.models import Action
-from maintenance.oversight.status import Status
+from maintenance.status.current import Status
 
 from .base import StatusAdmin
 from .listing import Filter, Listing, search_words, wanted

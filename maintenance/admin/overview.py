@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from django.http import HttpRequest, HttpResponse
 
-from maintenance.oversight.status import Status, TaskStatus
+from maintenance.status.current import Status, TaskStatus
 from maintenance.templatetags.maintenance_admin import label
 
 from .base import StatusAdmin

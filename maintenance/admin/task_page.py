@@ -9,9 +9,9 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 
 from maintenance.models import Action, PastStreak, Run
-from maintenance.oversight.diagnosis import diagnose
-from maintenance.oversight.status import LeaseStatus, Status, TaskStatus
 from maintenance.rules.records import Call, Scope
+from maintenance.status.current import LeaseStatus, Status, TaskStatus
+from maintenance.status.diagnosis import diagnose
 from maintenance.templatetags.maintenance_admin import label
 
 from .base import StatusAdmin, name_in

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from datetime import datetime
 
-from maintenance.oversight.diagnosis import diagnose
-from maintenance.oversight.status import Status, TaskStatus
-from maintenance.oversight.wording import duration, printable
 from maintenance.rules.alerting import Alarm, Change
 from maintenance.rules.states import State
+from maintenance.status.current import Status, TaskStatus
+from maintenance.status.diagnosis import diagnose
 from maintenance.values import utc
+from maintenance.wording import duration, printable
 
 #: Stands for a task's name in the one alert that says that no task's state can be read.
 ALL_TASKS = ""

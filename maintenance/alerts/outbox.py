@@ -10,14 +10,14 @@ import os
 from collections import deque
 from contextlib import suppress
 
+from maintenance import background
 from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.oversight.wording import duration, plural
 from maintenance.rules.alerting import retry_delay
 from maintenance.store import alerts
 from maintenance.store.alerts import Notice, Text
+from maintenance.wording import duration, plural
 
-from . import errands
 from .targets import Target, targets_of
 
 logger = logging.getLogger("maintenance")
@@ -37,7 +37,7 @@ class _Delivery:
         self._sent = 0
         self._failure = "no answer"
         self._settled = False
-        self.errand = errands.Errand(self._send)
+        self.errand = background.BackgroundCall(self._send)
 
     def settle(self) -> None:
         self._settled, count = True, self._sent
@@ -88,7 +88,7 @@ def collect() -> None:
 
 def finish(seconds: float = PATIENCE_SECONDS) -> None:
     """For a process that is about to end: wait for its receivers and deliveries."""
-    errands.wait_for_all(seconds)
+    background.wait_for_all(seconds)
     for delivery in _take_all():
         delivery.settle()
 

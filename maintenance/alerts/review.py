@@ -4,17 +4,17 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
+from maintenance.background import BackgroundCall
 from maintenance.conf import config
-from maintenance.oversight.status import Status, TaskStatus, read_status
 from maintenance.rules.alerting import Change, advance
 from maintenance.rules.states import State
 from maintenance.signals import task_alert
+from maintenance.status.current import Status, TaskStatus, read_status
 from maintenance.store import alerts, registry
 from maintenance.store.alerts import Stored, Text
 
 from . import outbox
 from .alert import ALL_TASKS, Alert, compose
-from .errands import Errand
 from .targets import targets_of
 
 logger = logging.getLogger("maintenance")
@@ -33,7 +33,7 @@ def review() -> None:
             logger.log(_LOG_LEVELS[alert.severity], "%s", alert.message, extra={"alert": alert})
     finally:
         if raised and task_alert.has_listeners(Alert):
-            Errand(partial(_signal, raised))
+            BackgroundCall(partial(_signal, raised))
     outbox.dispatch()
 
 
@@ -79,4 +79,4 @@ def _text(alert: Alert) -> Text:
 
 def _signal(raised: list[Alert]) -> None:
     for alert in raised:
-        Errand(partial(task_alert.send_robust, Alert, alert=alert)).wait(_RECEIVER_SECONDS)
+        BackgroundCall(partial(task_alert.send_robust, Alert, alert=alert)).wait(_RECEIVER_SECONDS)

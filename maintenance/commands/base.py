@@ -12,10 +12,10 @@ from django.core.management.base import BaseCommand, CommandError
 from tabulate import tabulate
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.oversight import operations
-from maintenance.oversight.status import Status, read_status
-from maintenance.oversight.wording import plural, printable
-from maintenance.store.operating import Operator
+from maintenance.operations import actions
+from maintenance.status.current import Status, read_status
+from maintenance.store.operations import Operator
+from maintenance.wording import plural, printable
 
 #: EX_TEMPFAIL of sysexits.h: the wait ran out, and a later attempt may succeed.
 GAVE_UP = 75
@@ -85,7 +85,7 @@ def add_operator_arguments(parser: ArgumentParser) -> None:
 
 def operator_from(options: Namespace) -> Operator:
     actor = (options.actor or "").strip() or f"{_user()}@{socket.gethostname()}"
-    return operations.operator(actor, options.reason)
+    return actions.operator(actor, options.reason)
 
 
 def _user() -> str:

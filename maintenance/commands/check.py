@@ -3,10 +3,10 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 from typing import NoReturn
 
-from maintenance.oversight.diagnosis import summary
-from maintenance.oversight.names import find_task
-from maintenance.oversight.status import TaskStatus
-from maintenance.oversight.wording import plural
+from maintenance.status.current import TaskStatus
+from maintenance.status.diagnosis import summary
+from maintenance.status.names import find_task
+from maintenance.wording import plural
 
 from .base import Subcommand, readable_status
 

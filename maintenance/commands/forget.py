@@ -1,9 +1,9 @@
 from argparse import ArgumentParser, Namespace
 
-from maintenance.oversight import operations
-from maintenance.oversight.names import find_task
-from maintenance.oversight.status import read_status
-from maintenance.oversight.wording import plural
+from maintenance.operations import actions
+from maintenance.status.current import read_status
+from maintenance.status.names import find_task
+from maintenance.wording import plural
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
 
@@ -28,10 +28,10 @@ class Forget(Subcommand):
     def handle(self, options: Namespace) -> None:
         name = find_task(readable_status(), options.task).name
         if options.lease is not None:
-            operations.forget_lease(name, options.lease, operator_from(options))
+            actions.forget_lease(name, options.lease, operator_from(options))
             self.say(f"Forgot what was on record against {name!r} on {options.lease!r}.")
             return
-        dropped = operations.forget(name, operator_from(options))
+        dropped = actions.forget(name, operator_from(options))
         self.say(f"Forgot {name!r}, and dropped {plural(dropped, 'waiting call')}.")
         if remaining := read_status().task(name):
             why = "a run is in progress" if remaining.facts.holds else "the code still defines it"

@@ -4,12 +4,13 @@ from contextlib import suppress
 
 from django.core.management.base import CommandError
 
-from maintenance.oversight import operations
-from maintenance.oversight.diagnosis import describe_holder, describe_pause
-from maintenance.oversight.names import UnknownNameError, check_lease, find_task, suggestions
-from maintenance.oversight.status import Status
-from maintenance.oversight.wording import duration, plural
+from maintenance.exceptions import OperationError
+from maintenance.operations import actions
 from maintenance.rules.records import Pause, Scope
+from maintenance.status.current import Status
+from maintenance.status.diagnosis import describe_holder, describe_pause
+from maintenance.status.names import UnknownNameError, check_lease, find_task, suggestions
+from maintenance.wording import duration, plural
 
 from . import times
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status
@@ -67,7 +68,7 @@ class PauseWork(Subcommand):
         length = options.length or options.until - (status.now or 0)
         if length <= 0:
             raise CommandError(f"{times.local(options.until)} is in the past.")
-        pause = operations.pause(scope, name, length, operator_from(options))
+        pause = actions.pause(scope, name, length, operator_from(options))
         self.say(
             f"Paused {_describe(scope, name)} for {duration(length)}, "
             f"until {times.local(pause.ends_at)}."
@@ -118,8 +119,8 @@ class ResumeWork(Subcommand):
             with suppress(UnknownNameError):
                 name = find_task(before, name).name
         try:
-            operations.resume(scope, name, operator_from(options))
-        except operations.OperationError as error:
+            actions.resume(scope, name, operator_from(options))
+        except OperationError as error:
             raise CommandError(f"{error} {_what_is_paused(scope, name)}") from None
         self.say(f"Resumed {_describe(scope, name)}.")
         status = readable_status()

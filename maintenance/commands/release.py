@@ -2,9 +2,10 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import CommandError
 
-from maintenance.oversight import operations
-from maintenance.oversight.diagnosis import describe_holder
-from maintenance.oversight.names import check_lease
+from maintenance.exceptions import OperationError
+from maintenance.operations import actions
+from maintenance.status.diagnosis import describe_holder
+from maintenance.status.names import check_lease
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
 
@@ -34,8 +35,8 @@ class Release(Subcommand):
             self._list_holds(options.lease)
             raise CommandError("Nothing was released. Name the hold with --fence.")
         try:
-            held = operations.release(options.lease, options.fence, operator_from(options))
-        except operations.OperationError:
+            held = actions.release(options.lease, options.fence, operator_from(options))
+        except OperationError:
             self._list_holds(options.lease)
             raise
         self.say(

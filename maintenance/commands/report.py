@@ -8,8 +8,8 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from maintenance.conf import config
-from maintenance.oversight.report import ActionLine, LeaseLine, Report, TaskLine, compile_report
-from maintenance.oversight.wording import duration, printable
+from maintenance.status.report import ActionLine, LeaseLine, Report, TaskLine, compile_report
+from maintenance.wording import duration, printable
 
 from . import times
 from .base import Subcommand, readable_status

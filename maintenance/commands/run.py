@@ -8,15 +8,15 @@ from pathlib import Path
 from django.core.management.base import CommandError
 
 from maintenance.exceptions import Deferred, LeaseLost
-from maintenance.holding.inline import hold
-from maintenance.holding.nesting import environment
 from maintenance.outcomes import DeferralOutcome
-from maintenance.oversight.diagnosis import describe_holder, describe_pause
-from maintenance.oversight.names import suggestions
-from maintenance.oversight.status import read_status
-from maintenance.oversight.wording import duration, printable
 from maintenance.rules.limits import NAME_LENGTH
+from maintenance.runtime.inline import hold
+from maintenance.runtime.nesting import environment
 from maintenance.signals import task_deferred
+from maintenance.status.current import read_status
+from maintenance.status.diagnosis import describe_holder, describe_pause
+from maintenance.status.names import suggestions
+from maintenance.wording import duration, printable
 
 from . import times
 from .base import GAVE_UP, Subcommand

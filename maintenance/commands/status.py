@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.oversight.diagnosis import describe_pause
-from maintenance.oversight.status import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.oversight.wording import duration, plural
 from maintenance.rules.records import Call, Scope
 from maintenance.rules.states import State
+from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
+from maintenance.status.diagnosis import describe_pause
+from maintenance.wording import duration, plural
 
 from . import times
 from .base import Subcommand

@@ -1,8 +1,8 @@
 from argparse import Namespace
 
-from maintenance.courier.sweeping import sweep_calls
-from maintenance.sweeper import chores
-from maintenance.worker.discovery import guarded_tasks
+from maintenance.celery.discovery import guarded_tasks
+from maintenance.celery.sweeping import sweep_calls
+from maintenance.sweeper import periodic
 
 from .base import Subcommand
 
@@ -19,4 +19,4 @@ class Sweep(Subcommand):
     def handle(self, options: Namespace) -> None:
         guarded_tasks()  # a call is woken through its own Celery app, which has to be loaded
         sweep_calls()
-        chores.run_all()
+        periodic.run_all()

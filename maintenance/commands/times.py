@@ -10,7 +10,7 @@ from django.utils.dateparse import parse_datetime
 from pytimeparse.timeparse import timeparse
 
 from maintenance import values
-from maintenance.oversight.wording import duration
+from maintenance.wording import duration
 
 _DURATIONS = "90s, 10m, 1h30m, '2 hours' or 7d"
 _DATES = "2030-01-31, '2030-01-31 18:00' or 2030-01-31T18:00+01:00"

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
-from maintenance.oversight.diagnosis import diagnose
-from maintenance.oversight.names import find_task
+from maintenance.status.diagnosis import diagnose
+from maintenance.status.names import find_task
 
 from .base import Subcommand, readable_status
 

@@ -2,25 +2,25 @@
 
 from .alerts import Alarm, Notice
 from .history import Action, PastStreak, Run
-from .queue import Call, Claim, Cursor, Latch, Lease, Message, Pause
-from .tasks import Chore, Deferral, Schedule, Standing, Task
+from .queue import Call, Claim, Cursor, Lease, Lock, Message, Pause
+from .tasks import Deferral, JobState, PeriodicStep, Schedule, Task
 
 __all__ = [
     "Action",
     "Alarm",
     "Call",
-    "Chore",
     "Claim",
     "Cursor",
     "Deferral",
-    "Latch",
+    "JobState",
     "Lease",
+    "Lock",
     "Message",
     "Notice",
     "PastStreak",
     "Pause",
+    "PeriodicStep",
     "Run",
     "Schedule",
-    "Standing",
     "Task",
 ]

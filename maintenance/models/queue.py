@@ -5,7 +5,7 @@ from django.db import models
 from .base import ExactTextField, NameField, Table
 
 
-class Latch(Table):
+class Lock(Table):
     """A row that decisions lock. `turn` is the last fence or queue position given out under it."""
 
     id = models.SmallIntegerField(primary_key=True)
@@ -58,7 +58,7 @@ class Call(Table):
     checkpoint_at = models.FloatField(null=True)
     held_until = models.FloatField(null=True)
     rerun = models.BooleanField(null=True)
-    shadowed = models.BooleanField(null=True)
+    has_standby = models.BooleanField(null=True)
 
     class Meta(Table.Meta):
         indexes = (

@@ -57,8 +57,8 @@ class Deferral(Table):
         return str(self.task_name)
 
 
-class Standing(Table):
-    """The stored form of `rules.records.Standing`. A healthy lease set usually has no row."""
+class JobState(Table):
+    """The stored form of `rules.records.JobState`. A healthy lease set usually has no row."""
 
     id = models.CharField(primary_key=True, max_length=32)
     task = NameField()
@@ -70,7 +70,7 @@ class Standing(Table):
 
     class Meta(Table.Meta):
         indexes = (
-            models.Index(fields=["task", "refused_since"], name="maintenance_standing_task"),
+            models.Index(fields=["task", "refused_since"], name="maintenance_jobstate_task"),
         )
 
 
@@ -84,7 +84,7 @@ class Schedule(Table):
     watched_since = models.FloatField(null=True)
 
 
-class Chore(Table):
+class PeriodicStep(Table):
     """Work that one sweeper does for all. Whoever moves `due_at` on has won it."""
 
     name = models.CharField(primary_key=True, max_length=32)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import lanes, streaks
-from .board import Board, copy_of
+from . import backlog, streaks
+from .decision import Decision, copy_of
 from .endings import drop, rejoin
 from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, restamped
@@ -37,7 +37,7 @@ class Started(NamedTuple):
 
 
 class Waiting:
-    """If that counts as a deferral, it is among the board's."""
+    """If that counts as a deferral, it is among the decision's."""
 
 
 class Skipped(NamedTuple):
@@ -47,58 +47,58 @@ class Skipped(NamedTuple):
 Verdict = Started | Waiting | Skipped
 
 
-def arrive(board: Board, arrival: Arrival) -> Verdict:
+def arrive(decision: Decision, arrival: Arrival) -> Verdict:
     new = copy_of(arrival.call)
-    board.load(new.leases)
-    known = board.call(new.id)
+    decision.load(new.leases)
+    known = decision.call(new.id)
     if known is None:
-        if _has_ended(board, arrival):
+        if _has_ended(decision, arrival):
             return Skipped(None)
-        return _join(board, arrival, new)
+        return _join(decision, arrival, new)
     if known.stage == Stage.RUNNING:
         if known.token == new.token:  # the reply to this arrival's first commit was lost
             return Started(known)
         if arrival.may_repeat(known.token):
             known.rerun = known.has_message = True
-            board.touch(known)
+            decision.touch(known)
         return Skipped(None)
-    if known.stage in (Stage.DROPPED, Stage.SHADOW):
+    if known.stage in (Stage.DROPPED, Stage.STANDBY):
         return Skipped(None)
-    streaks.recall(board, known, new.token)
-    return _return(board, arrival, known)
+    streaks.recall(decision, known, new.token)
+    return _return(decision, arrival, known)
 
 
-def _has_ended(board: Board, arrival: Arrival) -> bool:
+def _has_ended(decision: Decision, arrival: Arrival) -> bool:
     if arrival.call.kind == Kind.INLINE:
         return False
-    results = board.source.results(arrival.call.id)
+    results = decision.source.results(arrival.call.id)
     if not results:
         return arrival.woken_at is not None  # it was dropped after this wake had been sent
     last = results[-1]
     return not (last.result in (Result.LOST, Result.REQUEUED) and arrival.may_repeat(last.token))
 
 
-def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:
+def _join(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
     tick = call.kind == Kind.TICK
     if tick and arrival.min_interval:
-        started_after = board.now - arrival.min_interval
-        if board.source.twin_succeeded(call.task, call.twin, started_after):
+        started_after = decision.now - arrival.min_interval
+        if decision.source.twin_succeeded(call.task, call.twin, started_after):
             return Skipped("not needed: its twin ran within min_interval")
     if tick or arrival.merge:
-        twins = _living_twins(board, call)
+        twins = _living_twins(decision, call)
         if waiting := _twin_to_join(call, twins):
             for twin in twins:
                 if tick and twin.stage == Stage.EXPIRED and twin is not waiting:
-                    board.remove(twin)
+                    decision.remove(twin)
             if tick and not waiting.yielded:
-                _replace(board, waiting, call)
-                return _try_to_start(board, arrival, call, deferral=True)
-            return _merge(board, call, waiting)
+                _replace(decision, waiting, call)
+                return _try_to_start(decision, arrival, call, deferral=True)
+            return _merge(decision, call, waiting)
         if tick and (running := [c for c in twins if c.stage == Stage.RUNNING]):
-            return _shadow(board, call, running, twins)
-    rejoin(board, call)
-    verdict = _try_to_start(board, arrival, call, deferral=True)
-    if isinstance(verdict, Waiting) and board.waiting_count(call.task) > WAITING_CALLS_PER_TASK:
+            return _stand_by(decision, call, running, twins)
+    rejoin(decision, call)
+    verdict = _try_to_start(decision, arrival, call, deferral=True)
+    if isinstance(verdict, Waiting) and decision.waiting_count(call.task) > WAITING_CALLS_PER_TASK:
         raise LimitError(
             f"{call.task} cannot be deferred: the limit is "
             f"{WAITING_CALLS_PER_TASK:,} waiting calls per task."
@@ -106,18 +106,18 @@ def _join(board: Board, arrival: Arrival, call: Call) -> Verdict:
     return verdict
 
 
-def _return(board: Board, arrival: Arrival, call: Call) -> Verdict:
+def _return(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
     """A wake, a duplicate message or an inline waiter's poll, for a call that waits."""
     came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
     if arrival.woken_at is not None:
-        _learn_delay(call, board.now - arrival.woken_at, arrival.call.grant_seconds)
+        _learn_delay(call, decision.now - arrival.woken_at, arrival.call.grant_seconds)
     if call.stage == Stage.GRANTED:
-        call.held_until = board.now + call.lease_ttl  # however late: nobody has taken it
+        call.held_until = decision.now + call.lease_ttl  # however late: nobody has taken it
     elif call.stage == Stage.LAPSED:
-        board.move(call, Stage.READY)
-    board.touch(call)
+        decision.move(call, Stage.READY)
+    decision.touch(call)
     counts = came_for_its_turn and call.kind != Kind.INLINE
-    return _try_to_start(board, arrival, call, deferral=counts)
+    return _try_to_start(decision, arrival, call, deferral=counts)
 
 
 def _learn_delay(call: Call, delay: float, at_least: float) -> None:
@@ -127,66 +127,66 @@ def _learn_delay(call: Call, delay: float, at_least: float) -> None:
     call.grant_seconds = max(at_least, min(2 * delay, longest))
 
 
-def _try_to_start(board: Board, arrival: Arrival, call: Call, *, deferral: bool) -> Verdict:
+def _try_to_start(decision: Decision, arrival: Arrival, call: Call, *, deferral: bool) -> Verdict:
     expires_at = call.expires_at
-    first_time = call.id not in board.stored_calls
+    first_time = call.id not in decision.stored_calls
     if first_time or arrival.patience:
         # Celery has just found it unexpired; only time spent parked is ours to judge.
         call.expires_at = None
-    block = settle(board).get(call.id)
+    block = settle(decision).get(call.id)
     if call.stage == Stage.GRANTED:
         call.expires_at = expires_at
-        _start(board, call, arrival.call)
+        _start(decision, call, arrival.call)
         return Started(call)
-    if call.stage not in WAITING or call.id not in board.calls:
+    if call.stage not in WAITING or call.id not in decision.calls:
         return Skipped(None)
 
-    call.expires_at = board.now + arrival.patience if arrival.patience else expires_at
+    call.expires_at = decision.now + arrival.patience if arrival.patience else expires_at
     call.has_message = call.kind != Kind.INLINE
     if not deferral:
         return Waiting()
-    streaks.defer(board, call, block or _known_block(board, call))
+    streaks.defer(decision, call, block or _known_block(decision, call))
     if not arrival.may_wait:
-        give_up(board, call)
+        give_up(decision, call)
     elif first_time:
-        call.quiet_until = board.now + arrival.quiet_seconds if arrival.quiet_seconds else None
+        call.quiet_until = decision.now + arrival.quiet_seconds if arrival.quiet_seconds else None
         if call.stage == Stage.READY:
-            lanes.file(board, call)
+            backlog.file(decision, call)
     return Waiting()
 
 
-def give_up(board: Board, call: Call) -> None:
-    streaks.turn_away(board, call)
-    board.remove(call)
+def give_up(decision: Decision, call: Call) -> None:
+    streaks.turn_away(decision, call)
+    decision.remove(call)
 
 
-def _start(board: Board, call: Call, runner: Call) -> None:
-    now = board.now
-    for sibling in restamped(call, board.calls.values()):
+def _start(decision: Decision, call: Call, runner: Call) -> None:
+    now = decision.now
+    for sibling in restamped(call, decision.calls.values()):
         sibling.joined_at = now
-        board.touch(sibling)
-    board.move(call, Stage.RUNNING)
-    call.turn, call.started_at, call.quiet_until = board.next_turn(), now, None
+        decision.touch(sibling)
+    decision.move(call, Stage.RUNNING)
+    call.turn, call.started_at, call.quiet_until = decision.next_turn(), now, None
     call.token, call.host, call.pid = runner.token, runner.host, runner.pid
     call.worker, call.max_hold, call.lease_ttl = runner.worker, runner.max_hold, runner.lease_ttl
     call.held_until, call.grant_seconds = now + call.lease_ttl, runner.grant_seconds
 
 
-def _known_block(board: Board, call: Call) -> Block:
+def _known_block(decision: Decision, call: Call) -> Block:
     """The block of a call that is not in a lease's queue."""
     if call.stage == Stage.ASLEEP:
         return Block(call.reason)
-    if block := hindrance(call, board.pauses, board.now):
+    if block := hindrance(call, decision.pauses, decision.now):
         return block
-    streak = board.streak(call.task)
+    streak = decision.streak(call.task)
     return Block(streak.reason, streak.blocked_by) if streak else Block(Reason.QUEUED_BEHIND)
 
 
-def _living_twins(board: Board, call: Call) -> list[Call]:
-    for twin in board.twins(call):
-        if twin.hold_expired(board.now):
-            lose(board, twin, "expired")
-    return board.twins(call)
+def _living_twins(decision: Decision, call: Call) -> list[Call]:
+    for twin in decision.twins(call):
+        if twin.hold_expired(decision.now):
+            lose(decision, twin, "expired")
+    return decision.twins(call)
 
 
 def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
@@ -200,35 +200,35 @@ def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
     return next((t for t in waiting if t.has_message and not t.yielded), None)
 
 
-def _replace(board: Board, old: Call, tick: Call) -> None:
+def _replace(decision: Decision, old: Call, tick: Call) -> None:
     """The tick takes the place of the one that waits, and its grant if it has one."""
     tick.joined_at, tick.turn, tick.reason = old.joined_at, old.turn, old.reason
     tick.deferred_since, tick.waiting_since = old.deferred_since, old.waiting_since
     tick.grant_seconds = max(tick.grant_seconds, old.grant_seconds)
     if old.stage in (Stage.GRANTED, Stage.ASLEEP, Stage.BACKLOG):
-        board.move(tick, Stage(old.stage))
+        decision.move(tick, Stage(old.stage))
         tick.lane, tick.not_before = old.lane, old.not_before
     else:
-        board.move(tick, Stage.READY)
-    drop(board, old, f"replaced by {tick.task_id}")
+        decision.move(tick, Stage.READY)
+    drop(decision, old, f"replaced by {tick.task_id}")
 
 
-def _merge(board: Board, call: Call, twin: Call) -> Verdict:
+def _merge(decision: Decision, call: Call, twin: Call) -> Verdict:
     if twin.expires_at is not None:
         twin.expires_at = call.expires_at and max(call.expires_at, twin.expires_at)
-    board.touch(twin)
-    block = settle(board).get(twin.id)
+    decision.touch(twin)
+    block = settle(decision).get(twin.id)
     if twin.in_streak and twin.stage != Stage.GRANTED:
-        streaks.defer(board, twin, block or _known_block(board, twin))
+        streaks.defer(decision, twin, block or _known_block(decision, twin))
     return Skipped(f"merged into {twin.task_id}")
 
 
-def _shadow(board: Board, tick: Call, running: list[Call], twins: list[Call]) -> Verdict:
+def _stand_by(decision: Decision, tick: Call, running: list[Call], twins: list[Call]) -> Verdict:
     for earlier in twins:
-        if earlier.stage == Stage.SHADOW:
-            drop(board, earlier, f"replaced by {tick.task_id}")
+        if earlier.stage == Stage.STANDBY:
+            drop(decision, earlier, f"replaced by {tick.task_id}")
     for twin in running:
-        twin.shadowed = True
+        twin.has_standby = True
     tick.has_message = True
-    board.move(tick, Stage.SHADOW)
+    decision.move(tick, Stage.STANDBY)
     return Waiting()

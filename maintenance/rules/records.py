@@ -23,14 +23,14 @@ class Stage(StrEnum):
     LAPSED = "lapsed"  # its wake has not arrived
     ASLEEP = "asleep"  # until `not_before`
     EXPIRED = "expired"  # the place of an expired tick, kept for the next one
-    SHADOW = "shadow"  # a tick behind its running twin
+    STANDBY = "standby"  # a tick behind its running twin
     RUNNING = "running"
     DROPPED = "dropped"  # will never run; kept until its Celery state says so
 
 
 #: Stages in which a call is listed under its leases.
 CLAIMING = frozenset({Stage.READY, Stage.GRANTED, Stage.LAPSED, Stage.RUNNING})
-WAITING = frozenset(Stage) - {Stage.SHADOW, Stage.RUNNING, Stage.DROPPED}
+WAITING = frozenset(Stage) - {Stage.STANDBY, Stage.RUNNING, Stage.DROPPED}
 
 
 class Reason(StrEnum):
@@ -130,7 +130,7 @@ class Call:
     checkpoint_at: float | None = None
     held_until: float | None = None
     rerun: bool = False  # it was delivered again while running
-    shadowed: bool = False
+    has_standby: bool = False
 
     @property
     def leases(self) -> tuple[str, ...]:
@@ -185,7 +185,7 @@ class Streak:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Standing:
+class JobState:
     """What stays known of a task on one lease set while none of its calls is around."""
 
     task: str

@@ -2,8 +2,8 @@
 
 from math import inf
 
-from . import lanes, streaks
-from .board import Board
+from . import backlog, streaks
+from .decision import Decision
 from .endings import Ending, end_run, expire
 from .queue import blocks, hindrance, place
 from .records import Block, Call, Reason, Result, Stage, reached
@@ -19,82 +19,82 @@ _PROMOTION_ROUNDS = 4
 Verdicts = dict[str, Block | None]
 
 
-def settle(board: Board) -> Verdicts:
+def settle(decision: Decision) -> Verdicts:
     """Bring the touched leases to rest, and say what blocks the calls still ready on them."""
     verdicts: Verdicts = {}
     rounds = 0
-    while board.touched:
-        touched, board.touched = list(board.touched.values()), {}
+    while decision.touched:
+        touched, decision.touched = list(decision.touched.values()), {}
         leases = {lease for call in touched for lease in call.leases}
-        board.load(leases)
-        for call in list(board.calls.values()):
-            if call.id in board.calls:
-                _let_time_pass(board, call)
-        rounds += _refill(board, touched, promote=rounds < _PROMOTION_ROUNDS)
-        ready = [call for call in board.calls.values() if call.stage == Stage.READY]
-        board.load(
+        decision.load(leases)
+        for call in list(decision.calls.values()):
+            if call.id in decision.calls:
+                _let_time_pass(decision, call)
+        rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
+        ready = [call for call in decision.calls.values() if call.stage == Stage.READY]
+        decision.load(
             lease for call in ready if not leases.isdisjoint(call.leases) for lease in call.leases
         )
-        verdicts = _grant(board)
+        verdicts = _grant(decision)
         # Every call that was read gets a new timer, so one that has run out is served first.
-        for call in board.calls.values():
-            if reached(call.due_at, board.now):
+        for call in decision.calls.values():
+            if reached(call.due_at, decision.now):
                 call.due_at = None
-                board.touch(call)
+                decision.touch(call)
     return verdicts
 
 
-def conclude(board: Board) -> None:
+def conclude(decision: Decision) -> None:
     """The last step of every decision: settle, bring streaks up to date, set the timers."""
-    settle(board)
-    verdicts = _verdicts(board)
-    for call in board.calls.values():
+    settle(decision)
+    verdicts = _verdicts(decision)
+    for call in decision.calls.values():
         if call.deferred_since is None and (block := verdicts.get(call.id)):
-            streaks.defer(board, call, block)
-    _follow_blockers(board, verdicts)
-    for call in board.calls.values():
-        _set_timer(board, call)
-        if reached(call.wake_at, board.now) and board.can_send(call.app):
+            streaks.defer(decision, call, block)
+    _follow_blockers(decision, verdicts)
+    for call in decision.calls.values():
+        _set_timer(decision, call)
+        if reached(call.wake_at, decision.now) and decision.can_send(call.app):
             gap = max(call.grant_seconds, GRANT_SECONDS) * 2 ** min(call.wakes, 9)
-            call.wake_at = board.now + min(gap, _LONGEST_WAKE_GAP)
+            call.wake_at = decision.now + min(gap, _LONGEST_WAKE_GAP)
             call.wakes += 1
-            board.outbox.append(call)
+            decision.outbox.append(call)
 
 
-def lose(board: Board, call: Call, why: str) -> None:
-    end_run(board, call, Ending(Result.LOST, why))
+def lose(decision: Decision, call: Call, why: str) -> None:
+    end_run(decision, call, Ending(Result.LOST, why))
 
 
-def _let_time_pass(board: Board, call: Call) -> None:
-    now = board.now
+def _let_time_pass(decision: Decision, call: Call) -> None:
+    now = decision.now
     if call.stage == Stage.RUNNING:
-        kept = 0 if call.rerun or call.shadowed else EXPIRED_HOLD_KEPT
+        kept = 0 if call.rerun or call.has_standby else EXPIRED_HOLD_KEPT
         if call.hold_expired(now - kept):
-            lose(board, call, "expired")
+            lose(decision, call, "expired")
     elif reached(call.expires_at, now):
-        expire(board, call)
-    elif call.stage == Stage.GRANTED and hindrance(call, board.pauses, now):
-        board.move(call, Stage.READY)
+        expire(decision, call)
+    elif call.stage == Stage.GRANTED and hindrance(call, decision.pauses, now):
+        decision.move(call, Stage.READY)
     elif call.stage == Stage.GRANTED and reached(call.held_until, now):
-        _lapse(board, call)
+        _lapse(decision, call)
     elif call.stage == Stage.ASLEEP and reached(call.not_before, now):
-        board.move(call, Stage.READY)
-        lanes.file(board, call)
+        decision.move(call, Stage.READY)
+        backlog.file(decision, call)
 
 
-def _lapse(board: Board, call: Call) -> None:
-    board.move(call, Stage.LAPSED)
-    streaks.defer(board, call, Block(Reason.NO_WORKER))
+def _lapse(decision: Decision, call: Call) -> None:
+    decision.move(call, Stage.LAPSED)
+    streaks.defer(decision, call, Block(Reason.NO_WORKER))
     # The calls behind it lapse too, or each one sent to a dead queue would idle the lease in turn.
     for lease in call.leases:
-        for sibling in board.claims(lease):
-            if sibling.stage == Stage.READY and lanes.same_route(sibling, call):
-                board.move(sibling, Stage.LAPSED)
+        for sibling in decision.claims(lease):
+            if sibling.stage == Stage.READY and backlog.same_route(sibling, call):
+                decision.move(sibling, Stage.LAPSED)
                 sibling.reason = Reason.NO_WORKER
-                sibling.wake_at = max(board.now, sibling.quiet_until or 0)
+                sibling.wake_at = max(decision.now, sibling.quiet_until or 0)
 
 
-def _refill(board: Board, touched: list[Call], *, promote: bool) -> bool:
+def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
     """Move backlog up in the lanes that these calls may have left. True if any moved."""
     moved = False
     seen = set()
@@ -103,111 +103,111 @@ def _refill(board: Board, touched: list[Call], *, promote: bool) -> bool:
         if member.deferred_since is None or not member.task_id:
             continue
         for lease in member.leases:
-            if (lane := lanes.lane_of(member, lease)) in seen:
+            if (lane := backlog.lane_of(member, lease)) in seen:
                 continue
             seen.add(lane)
-            rising = lanes.next_up(board, member, lease)
-            board.load(name for call in rising for name in call.leases)
+            rising = backlog.next_up(decision, member, lease)
+            decision.load(name for call in rising for name in call.leases)
             for call in rising:
                 if promote:
-                    lanes.promote(board, call, member)
+                    backlog.promote(decision, call, member)
                     moved = True
                 else:
-                    board.unfinished.add(call.id)
+                    decision.unfinished.add(call.id)
     return moved
 
 
-def _verdicts(board: Board) -> Verdicts:
-    if all(call.stage != Stage.READY for call in board.calls.values()):
+def _verdicts(decision: Decision) -> Verdicts:
+    if all(call.stage != Stage.READY for call in decision.calls.values()):
         return {}
-    verdicts = blocks(board.calls.values(), board.slots, board.pauses, board.now)
+    verdicts = blocks(decision.calls.values(), decision.slots, decision.pauses, decision.now)
     return {
         call_id: block
         for call_id, block in verdicts.items()
-        if board.loaded_leases.issuperset(board.calls[call_id].leases)
+        if decision.loaded_leases.issuperset(decision.calls[call_id].leases)
     }
 
 
-def _grant(board: Board) -> Verdicts:
-    verdicts = _verdicts(board)
-    winners = [board.calls[call_id] for call_id, block in verdicts.items() if block is None]
+def _grant(decision: Decision) -> Verdicts:
+    verdicts = _verdicts(decision)
+    winners = [decision.calls[call_id] for call_id, block in verdicts.items() if block is None]
     for call in sorted(winners, key=place):
-        if reached(call.expires_at, board.now):
-            expire(board, call)
+        if reached(call.expires_at, decision.now):
+            expire(decision, call)
             continue
-        _take_over(board, call)
-        board.move(call, Stage.GRANTED)
-        sent_at = max(board.now, call.quiet_until or 0)
+        _take_over(decision, call)
+        decision.move(call, Stage.GRANTED)
+        sent_at = max(decision.now, call.quiet_until or 0)
         call.held_until = sent_at + max(call.grant_seconds, GRANT_SECONDS)
         call.wake_at = sent_at if call.has_message else None
     return verdicts
 
 
-def _take_over(board: Board, call: Call) -> None:
+def _take_over(decision: Decision, call: Call) -> None:
     """End the expired holds whose slots the call needs, and those of its own forerunners."""
     for lease in call.leases:
-        taken = [c for c in board.claims(lease) if c.stage in (Stage.RUNNING, Stage.GRANTED)]
-        excess = len(taken) + 1 - board.slots(lease)
-        expired = [c for c in taken if c.hold_expired(board.now)]
+        taken = [c for c in decision.claims(lease) if c.stage in (Stage.RUNNING, Stage.GRANTED)]
+        excess = len(taken) + 1 - decision.slots(lease)
+        expired = [c for c in taken if c.hold_expired(decision.now)]
         for rank, holder in enumerate(sorted(expired, key=lambda c: c.held_until or 0)):
             if rank < excess or (holder.task, holder.lease_set) == (call.task, call.lease_set):
-                lose(board, holder, "expired")
+                lose(decision, holder, "expired")
 
 
-def _follow_blockers(board: Board, verdicts: Verdicts) -> None:
+def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
     """Keep each streak's blocker, and the time charged to it, current between deferrals."""
     blocked: dict[str, Block] = {}
-    deferred_now = [call.id for call, _ in reversed(board.deferrals) if call.id in verdicts]
+    deferred_now = [call.id for call, _ in reversed(decision.deferrals) if call.id in verdicts]
     for call_id in (*deferred_now, *verdicts):
         if block := verdicts[call_id]:
-            blocked.setdefault(board.calls[call_id].task, block)
+            blocked.setdefault(decision.calls[call_id].task, block)
     changed = {
         call.task
-        for call_id in board.calls.keys() | board.stored_calls.keys()
-        for call, other in [_before_and_after(board, call_id)]
+        for call_id in decision.calls.keys() | decision.stored_calls.keys()
+        for call, other in [_before_and_after(decision, call_id)]
         if call.deferred_since is not None and call != other
     }
-    changed.update(call.task for call, _ in board.deferrals)
-    board.load_streaks(changed | blocked.keys())
+    changed.update(call.task for call, _ in decision.deferrals)
+    decision.load_streaks(changed | blocked.keys())
 
     for task in changed | blocked.keys():
-        if (streak := board.streaks[task]) is None:
+        if (streak := decision.streaks[task]) is None:
             continue
         if task in changed:
-            streak.waiting = board.waiting_count(task)
+            streak.waiting = decision.waiting_count(task)
         if block := blocked.get(task):
             # "Yielded to backup" stays true for as long as backup is the blocker.
             same_reason = streak.reason == block.reason or (
                 streak.reason == Reason.YIELDED and block.blocked_by
             )
             if not (same_reason and streak.blocked_by == block.blocked_by and streak.charged_from):
-                streaks.charge_to(streak, block, board.now)
+                streaks.charge_to(streak, block, decision.now)
         elif streak.charged_from is not None and streak.waiting <= sum(
-            call.task == task and call.stage == Stage.GRANTED for call in board.calls.values()
+            call.task == task and call.stage == Stage.GRANTED for call in decision.calls.values()
         ):
-            streaks.charge_to(streak, None, board.now)
+            streaks.charge_to(streak, None, decision.now)
 
 
-def _before_and_after(board: Board, call_id: str) -> tuple[Call, Call | None]:
-    if call_id in board.calls:
-        return board.calls[call_id], board.stored_calls.get(call_id)
-    return board.stored_calls[call_id], None
+def _before_and_after(decision: Decision, call_id: str) -> tuple[Call, Call | None]:
+    if call_id in decision.calls:
+        return decision.calls[call_id], decision.stored_calls.get(call_id)
+    return decision.stored_calls[call_id], None
 
 
-def _set_timer(board: Board, call: Call) -> None:
-    now = board.now
+def _set_timer(decision: Decision, call: Call) -> None:
+    now = decision.now
     if call.stage == Stage.RUNNING:
         call.due_at = call.held_until
-        if call.hold_expired(now) and not (call.rerun or call.shadowed):
+        if call.hold_expired(now) and not (call.rerun or call.has_standby):
             call.due_at = (call.held_until or now) + EXPIRED_HOLD_KEPT
         return
     moments = [call.expires_at, call.held_until, call.not_before]
-    if call.id in board.unfinished:
+    if call.id in decision.unfinished:
         moments.append(now)
     if call.stage in (Stage.READY, Stage.GRANTED):
-        if block := hindrance(call, board.pauses, now):
+        if block := hindrance(call, decision.pauses, now):
             # The end of any one pause can change its lane's front.
-            ends = (p.ends_at for p in board.pauses if p.covers(call.task, call.leases))
+            ends = (p.ends_at for p in decision.pauses if p.covers(call.task, call.leases))
             moments += [block.until, *ends]
         elif window := window_from(call.start_window):
             moments.append(window.next_change(now))

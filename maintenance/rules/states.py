@@ -6,7 +6,7 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
-from .records import Call, Pause, Result, Standing, Streak
+from .records import Call, JobState, Pause, Result, Streak
 from .spec import Spec
 from .window import Window, window_from
 
@@ -65,7 +65,7 @@ class Facts:
     streak: Streak | None = None
     waits: list[Wait] = field(default_factory=list)
     holds: list[Call] = field(default_factory=list)
-    standings: list[Standing] = field(default_factory=list)
+    job_states: list[JobState] = field(default_factory=list)
     timetables: list[Timetable] = field(default_factory=list)
     #: By name: `beat_schedule` entries that no beat has turned into a `PeriodicTask`.
     unscheduled_since: dict[str, float] = field(default_factory=dict)
@@ -107,9 +107,9 @@ def waits_of(facts: Facts) -> list[Wait]:
     """The calls that wait, and the work that was turned away."""
     spec = facts.spec
     return facts.waits + [
-        Wait(standing.lease_set, standing.refused_since, spec.max_wait, spec.start_window, 0)
-        for standing in facts.standings
-        if standing.refused_since is not None
+        Wait(job_state.lease_set, job_state.refused_since, spec.max_wait, spec.start_window, 0)
+        for job_state in facts.job_states
+        if job_state.refused_since is not None
     ]
 
 
@@ -164,7 +164,7 @@ def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
         if due_at is not None and now - due_at > spec.max_wait:
             yield Finding(State.OVERDUE, now - due_at, spec.max_wait, (), name)
     if spec.stale_after:
-        successes = {standing.lease_set: standing.succeeded_at for standing in facts.standings}
+        successes = {job_state.lease_set: job_state.succeeded_at for job_state in facts.job_states}
         successes[()] = facts.last_success_at or facts.first_seen_at
         for lease_set, moment in successes.items():
             if moment is not None and now - moment > spec.stale_after:
@@ -172,10 +172,10 @@ def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
 
 
 def _runs(facts: Facts, now: float) -> Iterator[Finding]:
-    for standing in facts.standings:
-        if standing.failed_at is not None:
-            age = now - standing.failed_at
-            yield Finding(State.FAILING, age, None, standing.lease_set, standing.failure)
+    for job_state in facts.job_states:
+        if job_state.failed_at is not None:
+            age = now - job_state.failed_at
+            yield Finding(State.FAILING, age, None, job_state.lease_set, job_state.failure)
     for hold in facts.holds:
         if hold.hold_expired(now):
             age = now - (hold.held_until or now)

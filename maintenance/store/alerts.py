@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from maintenance.rules.alerting import Alarm
 
-from . import lines
+from . import database
 from .session import Session, marks
 
 #: Notices for one target in one claim.
@@ -42,7 +42,7 @@ def read_alarms() -> tuple[float, dict[str, Stored]]:
             for task, version, told, *times in rows
         }
 
-    return lines.main.run(read)
+    return database.main.run(read)
 
 
 def replace_alarm(
@@ -68,7 +68,7 @@ def replace_alarm(
                 session.insert("maintenance_notice", notices)
         return won > 0
 
-    return lines.main.run(work)
+    return database.main.run(work)
 
 
 def due_targets() -> set[str]:
@@ -78,7 +78,7 @@ def due_targets() -> set[str]:
         sql = "SELECT target FROM maintenance_notice GROUP BY target HAVING MAX(due_at) <= %s"
         return {target for (target,) in session.select(sql, session.now())}
 
-    return lines.main.run(read)
+    return database.main.run(read)
 
 
 def claim(target: str, seconds: float) -> list[Notice]:
@@ -102,7 +102,7 @@ def claim(target: str, seconds: float) -> list[Notice]:
         )
         return [Notice(notice_id, attempts, Text(*text)) for notice_id, attempts, *text in rows]
 
-    return lines.main.run(work)
+    return database.main.run(work)
 
 
 def settle(sent: Sequence[Notice], unsent: Sequence[Notice], retry_after: float) -> None:
@@ -116,4 +116,4 @@ def settle(sent: Sequence[Notice], unsent: Sequence[Notice], retry_after: float)
             )
         session.flush()
 
-    lines.main.run(work)
+    database.main.run(work)

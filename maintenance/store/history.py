@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maintenance.rules.records import Result
 
-from . import lines
+from . import database
 from .session import Row
 
 _SUCCESS = f"result = '{Result.SUCCEEDED}'"
@@ -95,4 +95,4 @@ def actions(since: float, until: float) -> list[Row]:
 
 def _select(sql: str, *params: float) -> list[Row]:
     # The project's connection, because ours times out sooner than a year's report may need.
-    return lines.main.run(lambda session: session.select(sql, *params), borrow=True)
+    return database.main.run(lambda session: session.select(sql, *params), borrow=True)

@@ -7,24 +7,17 @@ from typing import NamedTuple
 from maintenance.conf import config
 from maintenance.rules import arrivals, endings, streaks
 from maintenance.rules.arrivals import Arrival, Verdict
-from maintenance.rules.board import copy_of
+from maintenance.rules.decision import copy_of
 from maintenance.rules.endings import Ending
 from maintenance.rules.queue import successor
 from maintenance.rules.records import Call, Kind, Result, Stage
 from maintenance.rules.spec import Spec
 
-from . import lines, pulse, registry
-from .deciding import Decided, Desk, Parcel, Question, decide
-from .reading import (
-    Reader,
-    calls_query,
-    claims_query,
-    pauses_query,
-    results_query,
-    twins_query,
-)
+from . import database, file_heartbeat, registry
+from .reading import Reader, calls_query, claims_query, pauses_query, results_query, twins_query
 from .rows import call_from
 from .session import Session
+from .transactions import Decided, Hint, StoredMessage, Transaction, decide
 
 _OWN_HOLD = f"id = %s AND token = %s AND stage = '{Stage.RUNNING}'"
 
@@ -48,25 +41,25 @@ class Rivals(NamedTuple):
 
 
 def arrive(
-    arrival: Arrival, *, spec: Spec | None = None, parcel: Callable[[], Parcel] | None = None
+    arrival: Arrival, *, spec: Spec | None = None, parcel: Callable[[], StoredMessage] | None = None
 ) -> Decided[Verdict]:
     """`spec` is for a name that no worker will have registered."""
     call = arrival.call
 
-    def work(desk: Desk) -> Verdict:
+    def work(tx: Transaction) -> Verdict:
         if call.schedule and arrival.woken_at is None:
-            row = {"name": call.schedule, "task": call.task, "arrived_at": desk.board.now}
-            desk.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
-        verdict = arrivals.arrive(desk.board, arrival)
-        if spec and call.id not in desk.board.stored_calls:
-            registry.write(desk.session, spec, desk.board.now)
+            row = {"name": call.schedule, "task": call.task, "arrived_at": tx.decision.now}
+            tx.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
+        verdict = arrivals.arrive(tx.decision, arrival)
+        if spec and call.id not in tx.decision.stored_calls:
+            registry.write(tx.session, spec, tx.decision.now)
         return verdict
 
     woken = arrival.woken_at is not None
     expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
     if call.twin and not woken:
         expected.append(twins_query(call.twin_keys))
-    return decide(work, Question(call, not woken, expected, parcel))
+    return decide(work, Hint(call, not woken, expected, parcel))
 
 
 def finish(
@@ -74,26 +67,26 @@ def finish(
     ending: Ending,
     spec: Spec,
     cursor: CursorChange,
-    parcel: Callable[[], Parcel] | None = None,
+    parcel: Callable[[], StoredMessage] | None = None,
 ) -> Decided[Finished]:
-    def work(desk: Desk) -> Finished:
-        board = desk.board
-        board.load(call.leases)
-        held = board.call(call.id)
+    def work(tx: Transaction) -> Finished:
+        decision = tx.decision
+        decision.load(call.leases)
+        held = decision.call(call.id)
         if held is None or held.stage != Stage.RUNNING or held.token != call.token:
             if held and held.in_streak and ending.result in (Result.YIELDED, Result.DEFERRED):
-                streaks.recall(board, held, call.token)
-            results = {run.fence: run.result for run in desk.reader.results(call.id)}
+                streaks.recall(decision, held, call.token)
+            results = {run.fence: run.result for run in tx.reader.results(call.id)}
             lives_on = held is not None or max(results, default=0) > call.turn
             return Finished(results.get(call.turn, Result.LOST), lives_on)
-        _end_run(desk, held, ending, spec)
+        _end_run(tx, held, ending, spec)
         if ending.result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED):
-            desk.session.delete("maintenance_cursor", "job", [call.job] if cursor.exists else [])
+            tx.session.delete("maintenance_cursor", "job", [call.job] if cursor.exists else [])
         elif cursor.unsaved is not None:
-            _write_cursor(desk.session, call, cursor.unsaved, board.now)
-        return Finished(ending.result, call.id in board.calls)
+            _write_cursor(tx.session, call, cursor.unsaved, decision.now)
+        return Finished(ending.result, call.id in decision.calls)
 
-    return decide(work, Question(call, call.deferred_since is None, parcel=parcel))
+    return decide(work, Hint(call, call.deferred_since is None, parcel=parcel))
 
 
 def record(
@@ -101,21 +94,21 @@ def record(
 ) -> Decided[None]:
     """Put on record a run that took no lease of its own."""
 
-    def work(desk: Desk) -> None:
-        if unpark and (parked := desk.board.call(unpark)) and parked.in_streak:
-            desk.board.remove(parked)
+    def work(tx: Transaction) -> None:
+        if unpark and (parked := tx.decision.call(unpark)) and parked.in_streak:
+            tx.decision.remove(parked)
         run = copy_of(call)
-        run.stage, run.started_at = Stage.RUNNING, desk.board.now - seconds
+        run.stage, run.started_at = Stage.RUNNING, tx.decision.now - seconds
         run.outer_leases = run.lease_set
-        _end_run(desk, run, ending, spec)
+        _end_run(tx, run, ending, spec)
 
-    return decide(work, Question(call, alone=True))
+    return decide(work, Hint(call, alone=True))
 
 
 def give_up(call: Call) -> Decided[None]:
-    def work(desk: Desk) -> None:
-        if waiting := desk.board.call(call.id):
-            arrivals.give_up(desk.board, waiting)
+    def work(tx: Transaction) -> None:
+        if waiting := tx.decision.call(call.id):
+            arrivals.give_up(tx.decision, waiting)
 
     return decide(work)
 
@@ -123,34 +116,34 @@ def give_up(call: Call) -> Decided[None]:
 def allow_wake(call: Call) -> Decided[None]:
     """The call's DEFERRED state is written, so a wake can no longer overtake it."""
 
-    def work(desk: Desk) -> None:
-        if parked := desk.board.call(call.id):
+    def work(tx: Transaction) -> None:
+        if parked := tx.decision.call(call.id):
             parked.quiet_until = None
             if parked.wake_at is not None and not parked.wakes:
-                parked.wake_at = desk.board.now
+                parked.wake_at = tx.decision.now
 
-    return decide(work, Question(expected=[calls_query([call.id])]))
+    return decide(work, Hint(expected=[calls_query([call.id])]))
 
 
 def is_granted(call: Call) -> bool:
     sql = f"SELECT 1 FROM maintenance_call WHERE id = %s AND stage = '{Stage.GRANTED}'"
-    return bool(lines.main.run(lambda session: session.select(sql, call.id)))
+    return bool(database.main.run(lambda session: session.select(sql, call.id)))
 
 
 def live_hold(call_id: str, token: str) -> Call | None:
     def read(session: Session) -> Call | None:
         for call in map(call_from, session.rows(calls_query([call_id]))):
             if call.stage == Stage.RUNNING and call.token == token:
-                pulse.extend(session.connection, call)
+                file_heartbeat.extend(session.connection, call)
                 return None if call.hold_expired(session.now()) else call
         return None
 
-    return lines.main.run(read)
+    return database.main.run(read)
 
 
 def renew(call: Call) -> bool:
-    """Extend the hold if it is still ours. One statement and no latch: nothing can stall it."""
-    return lines.heartbeat.run(lambda session: _extend(session, call))
+    """Extend the hold if it is still ours. One statement and no lock: nothing can stall it."""
+    return database.heartbeat.run(lambda session: _extend(session, call))
 
 
 def checkpoint(call: Call, cursor: str | None) -> bool:
@@ -164,18 +157,18 @@ def checkpoint(call: Call, cursor: str | None) -> bool:
         return ours
 
     # On SQLite a second connection could not commit while the body iterates over a query.
-    return lines.main.run(write, borrow=lines.django_connection().vendor == "sqlite")
+    return database.main.run(write, borrow=database.django_connection().vendor == "sqlite")
 
 
 def read_cursor(call: Call) -> str | None:
     sql = "SELECT value FROM maintenance_cursor WHERE job = %s"
-    borrow = lines.django_connection().vendor == "sqlite"
-    rows = lines.main.run(lambda session: session.select(sql, call.job), borrow=borrow)
+    borrow = database.django_connection().vendor == "sqlite"
+    rows = database.main.run(lambda session: session.select(sql, call.job), borrow=borrow)
     return str(rows[0][0]) if rows else None
 
 
 def rivals(call: Call, *, slice_used: bool) -> Rivals:
-    """Whether a running call has cause to step aside. A glance: it takes no latch."""
+    """Whether a running call has cause to step aside. A glance: it takes no lock."""
 
     def read(session: Session) -> Rivals:
         session.expect(session.clock_query, pauses_query(session))
@@ -187,13 +180,13 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
         claims = {c.id: c for c in map(call_from, session.rows(claims_query(call.leases)))}
         return Rivals(paused, successor(call, claims.values(), config().slots_of, pauses, now))
 
-    return lines.main.run(read)
+    return database.main.run(read)
 
 
-def _end_run(desk: Desk, call: Call, ending: Ending, spec: Spec) -> None:
+def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> None:
     succeeded = ending.result == Result.SUCCEEDED
-    endings.end_run(desk.board, call, ending, spec)
-    registry.note_run(desk.session, spec, desk.board.now, succeeded=succeeded)
+    endings.end_run(tx.decision, call, ending, spec)
+    registry.note_run(tx.session, spec, tx.decision.now, succeeded=succeeded)
 
 
 def _extend(session: Session, call: Call, also: str = "") -> bool:

@@ -7,7 +7,7 @@ from maintenance.conf import config
 from maintenance.rules.alerting import RELAPSE_SECONDS
 from maintenance.rules.limits import REDELIVERY_SECONDS
 
-from . import lines
+from . import database
 from .session import Session, marks
 
 BATCH = 1000
@@ -31,13 +31,13 @@ def prune() -> None:
 
 
 def _old_rows(keep: float) -> list[_Old]:
-    """A bad standing is no history: without it, a task that still fails would look healthy."""
+    """A bad job_state is no history: without it, a task that still fails would look healthy."""
     long_enough = max(keep, REDELIVERY_SECONDS)
     # Time paused does not count towards starvation, for as long as the wait lasts.
     unneeded_pause = (
         "ends_at < %s "
         "AND ends_at < (SELECT COALESCE(MIN(waiting_since), 1e18) FROM maintenance_call) "
-        "AND ends_at < (SELECT COALESCE(MIN(refused_since), 1e18) FROM maintenance_standing)"
+        "AND ends_at < (SELECT COALESCE(MIN(refused_since), 1e18) FROM maintenance_jobstate)"
     )
     unused_cursor = "stored_at < %s AND job NOT IN (SELECT SUBSTR(id, 1, 32) FROM maintenance_call)"
     ended_alarm = "told = '' AND COALESCE(good_since, 0) < %s"
@@ -63,4 +63,4 @@ def _delete_batch(old: _Old) -> int:
             session.changed(f"DELETE {rows} AND {old.key} IN ({marks(keys)})", before, *keys)
         return len(keys)
 
-    return lines.main.run(work)
+    return database.main.run(work)

@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Sequence
 
-from maintenance.rules.records import WAITING, Call, PastRun, Pause, Result, Stage, Standing, Streak
+from maintenance.rules.records import WAITING, Call, JobState, PastRun, Pause, Result, Stage, Streak
 
-from . import pulse
+from . import file_heartbeat
 from .rows import (
     CALL_COLUMNS,
-    STANDING_COLUMNS,
+    JOB_STATE_COLUMNS,
     STREAK_COLUMNS,
     call_from,
-    standing_from,
-    standing_id,
+    job_state_from,
+    job_state_id,
     streak_from,
 )
 from .session import Session, Statement, marks
@@ -21,7 +21,7 @@ CLAIMED_CALLS = "maintenance_claim q JOIN maintenance_call c ON c.id = q.call_id
 
 
 class ContentionError(Exception):
-    """Calls are waiting, so the decision has to start again with every latch."""
+    """Calls are waiting, so the decision has to start again with every lock."""
 
 
 def calls_query(ids: Collection[str]) -> Statement:
@@ -74,7 +74,7 @@ def opening_queries(session: Session, call: Call, *, exclusive: bool) -> list[St
 
 
 class Reader:
-    """The `Source` of a board. `exclusive` says whether its transaction holds every latch."""
+    """The `Source` of a decision. `exclusive` says whether its transaction holds every lock."""
 
     def __init__(self, session: Session, *, exclusive: bool, turn: int = 0) -> None:
         self._session = session
@@ -120,13 +120,13 @@ class Reader:
         if not self._exclusive and (expired or any(c.stage != Stage.RUNNING for c in calls)):
             raise ContentionError
         if expired:
-            # Renewals take no latch. Lock the rows, so that none slips in before a takeover.
+            # Renewals take no lock. Lock the rows, so that none slips in before a takeover.
             sql = f"SELECT id, held_until FROM maintenance_call WHERE id IN ({marks(expired)})"
             latest = dict(self._session.select(sql + self._session.dialect.row_lock, *expired))
             for call in calls:
                 if call.id in latest:
                     call.held_until = latest[call.id]
-                    pulse.extend(self._session.connection, call)
+                    file_heartbeat.extend(self._session.connection, call)
         return calls
 
     def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:
@@ -143,18 +143,18 @@ class Reader:
             raise ContentionError
         return [streak_from(row) for row in rows]
 
-    def refusals(self, task: str, limit: int) -> list[Standing]:
+    def refusals(self, task: str, limit: int) -> list[JobState]:
         rows = self._session.select(
-            f"SELECT {STANDING_COLUMNS} FROM maintenance_standing WHERE task = %s "
+            f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s "
             f"AND refused_since IS NOT NULL ORDER BY refused_since LIMIT {limit}",
             task,
         )
-        return [standing_from(row) for row in rows]
+        return [job_state_from(row) for row in rows]
 
-    def standing(self, task: str, lease_set: tuple[str, ...]) -> Standing | None:
-        sql = f"SELECT {STANDING_COLUMNS} FROM maintenance_standing WHERE id = %s"
-        rows = self._session.select(sql, standing_id(task, lease_set))
-        return standing_from(rows[0]) if rows else None
+    def job_state(self, task: str, lease_set: tuple[str, ...]) -> JobState | None:
+        sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE id = %s"
+        rows = self._session.select(sql, job_state_id(task, lease_set))
+        return job_state_from(rows[0]) if rows else None
 
     def results(self, call_id: str) -> list[PastRun]:
         return sorted(map(PastRun._make, self._session.rows(results_query(call_id))))

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from maintenance.rules.spec import Spec
 
-from . import lines
+from . import database
 from .session import Session
 
 _written_at: dict[tuple[Spec, bool], float] = {}
@@ -23,7 +23,7 @@ def register(specs: Iterable[Spec]) -> None:
                 write(session, spec, session.now())
                 session.flush()
 
-    lines.main.run(work)
+    database.main.run(work)
 
 
 def note_run(session: Session, spec: Spec, now: float, *, succeeded: bool) -> None:
@@ -33,7 +33,7 @@ def note_run(session: Session, spec: Spec, now: float, *, succeeded: bool) -> No
     """
     if not 0 <= now - _written_at.get((spec, succeeded), 0) < 1:
         write(session, spec, now, succeeded=succeeded)
-        if lines.main.keep_open and spec.app is not None:
+        if database.main.keep_open and spec.app is not None:
             session.on_commit(lambda: _written_at.update({(spec, succeeded): now}))
 
 

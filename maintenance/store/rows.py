@@ -5,8 +5,8 @@ from dataclasses import MISSING, fields
 from functools import lru_cache
 from typing import Any
 
-from maintenance.rules.board import CALL_FIELDS, values_of
-from maintenance.rules.records import Call, Standing, Streak, digest
+from maintenance.rules.decision import CALL_FIELDS, values_of
+from maintenance.rules.records import Call, JobState, Streak, digest
 
 from .session import Row
 
@@ -14,8 +14,8 @@ CALL_COLUMNS = ", ".join(f"c.{name}" for name in CALL_FIELDS)
 _CALL_DEFAULTS = tuple(MISSING if f.name == "stage" else f.default for f in fields(Call))
 _STREAK_FIELDS = tuple(field.name for field in fields(Streak))
 STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))
-_STANDING_FIELDS = tuple(field.name for field in fields(Standing))
-STANDING_COLUMNS = ", ".join(_STANDING_FIELDS)
+_JOB_STATE_FIELDS = tuple(field.name for field in fields(JobState))
+JOB_STATE_COLUMNS = ", ".join(_JOB_STATE_FIELDS)
 
 
 @lru_cache(maxsize=1024)
@@ -54,18 +54,18 @@ def streak_row(streak: Streak) -> dict[str, object]:
     return {"task_name": streak.task, **row}
 
 
-def standing_id(task: str, lease_set: tuple[str, ...]) -> str:
+def job_state_id(task: str, lease_set: tuple[str, ...]) -> str:
     return digest(task, *lease_set)
 
 
-def standing_from(row: Row) -> Standing:
-    values = dict(zip(_STANDING_FIELDS, row, strict=True))
-    return Standing(**{**values, "lease_set": names_from(values["lease_set"])})
+def job_state_from(row: Row) -> JobState:
+    values = dict(zip(_JOB_STATE_FIELDS, row, strict=True))
+    return JobState(**{**values, "lease_set": names_from(values["lease_set"])})
 
 
-def standing_row(standing: Standing) -> dict[str, object]:
-    row = {name: column_value(getattr(standing, name)) for name in _STANDING_FIELDS}
-    return {"id": standing_id(standing.task, standing.lease_set), **row}
+def job_state_row(job_state: JobState) -> dict[str, object]:
+    row = {name: column_value(getattr(job_state, name)) for name in _JOB_STATE_FIELDS}
+    return {"id": job_state_id(job_state.task, job_state.lease_set), **row}
 
 
 def column_value(value: Any) -> object:

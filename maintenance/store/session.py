@@ -62,9 +62,11 @@ class Session:
             self.prepared = Prepared()
 
     def do(self, work: Callable[["Session"], T]) -> T:
-        """One piece of work. Nothing that it asked or left unsent is carried over to the next."""
+        """One piece of work. Its writes are sent when it returns, and dropped if it raises."""
         try:
-            return work(self)
+            result = work(self)
+            self.flush()
+            return result
         finally:
             self._queued.clear()
             self._answers.clear()

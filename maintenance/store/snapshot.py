@@ -7,16 +7,16 @@ from maintenance.rules.records import CLAIMING, Call, Pause, Result, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Wait
 
-from . import lines, pulse
+from . import database, file_heartbeat
 from .reading import WAITING_STAGES
 from .registry import spec_from
 from .rows import (
     CALL_COLUMNS,
-    STANDING_COLUMNS,
+    JOB_STATE_COLUMNS,
     STREAK_COLUMNS,
     call_from,
+    job_state_from,
     names_from,
-    standing_from,
     streak_from,
 )
 from .session import Session
@@ -35,7 +35,7 @@ class Snapshot:
 def read(known: Iterable[Spec], default_max_wait: float) -> Snapshot:
     """`known` are the tasks in this process's code, whose options win over the stored ones."""
     specs = {spec.name: spec for spec in known}
-    return lines.status.run(lambda session: _read(session, specs, default_max_wait))
+    return database.status.run(lambda session: _read(session, specs, default_max_wait))
 
 
 def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> Snapshot:
@@ -70,13 +70,13 @@ def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> 
     claims = [call_from(row) for row in session.select(sql)]
     for call in claims:
         if call.stage == Stage.RUNNING:
-            pulse.extend(session.connection, call)
+            file_heartbeat.extend(session.connection, call)
             of(call.task).holds.append(call)
 
-    for row in session.select(f"SELECT {STANDING_COLUMNS} FROM maintenance_standing"):
-        standing = standing_from(row)
-        of(standing.task).standings.append(standing)
-        oldest = min(oldest, standing.refused_since or now)
+    for row in session.select(f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate"):
+        job_state = job_state_from(row)
+        of(job_state.task).job_states.append(job_state)
+        oldest = min(oldest, job_state.refused_since or now)
 
     pauses = session.select(
         "SELECT scope, name, starts_at, ends_at, reason, actor FROM maintenance_pause "

@@ -1,32 +1,32 @@
-"""Writes what a board has changed."""
+"""Writes what a decision has changed."""
 
-from maintenance.rules.board import Board
+from maintenance.rules.decision import Decision
 from maintenance.rules.limits import storable
 from maintenance.rules.records import CLAIMING, Call
 from maintenance.values import model_datetime
 
-from .rows import call_changes, column_value, standing_id, standing_row, streak_row
+from .rows import call_changes, column_value, job_state_id, job_state_row, streak_row
 from .session import Session, marks
 
 
-def save(session: Session, board: Board) -> None:
-    _save_calls(session, board)
-    _save_claims(session, board)
-    if any(board.streaks.values()) or board.stored_streaks:
-        _save_streaks(session, board)
-    _save_standings(session, board)
-    _save_history(session, board)
+def save(session: Session, decision: Decision) -> None:
+    _save_calls(session, decision)
+    _save_claims(session, decision)
+    if any(decision.streaks.values()) or decision.stored_streaks:
+        _save_streaks(session, decision)
+    _save_job_states(session, decision)
+    _save_history(session, decision)
 
 
-def _save_calls(session: Session, board: Board) -> None:
-    removed = [call for call in board.stored_calls.values() if call.id not in board.calls]
+def _save_calls(session: Session, decision: Decision) -> None:
+    removed = [call for call in decision.stored_calls.values() if call.id not in decision.calls]
     session.delete("maintenance_call", "id", [call.id for call in removed])
     session.delete("maintenance_message", "call_id", [c.id for c in removed if c.has_message])
 
     # Calls that changed alike, as in a restamp, share one statement.
     updates: dict[tuple[tuple[str, object], ...], list[str]] = {}
-    for call in board.calls.values():
-        stored = board.stored_calls.get(call.id)
+    for call in decision.calls.values():
+        stored = decision.stored_calls.get(call.id)
         if stored is None:
             session.insert("maintenance_call", [call_changes(call, None)])
         elif call != stored:
@@ -40,11 +40,11 @@ def _save_calls(session: Session, board: Board) -> None:
         )
 
 
-def _save_claims(session: Session, board: Board) -> None:
+def _save_claims(session: Session, decision: Decision) -> None:
     def claiming(calls: dict[str, Call]) -> dict[str, tuple[str, ...]]:
         return {c.id: c.leases for c in calls.values() if c.stage in CLAIMING and c.leases}
 
-    before, after = claiming(board.stored_calls), claiming(board.calls)
+    before, after = claiming(decision.stored_calls), claiming(decision.calls)
     if gone := before.keys() - after.keys():
         leases = {lease for call_id in gone for lease in before[call_id]}
         session.write(
@@ -58,8 +58,8 @@ def _save_claims(session: Session, board: Board) -> None:
     session.insert("maintenance_claim", rows)
 
 
-def _save_streaks(session: Session, board: Board) -> None:
-    ended = [task for task in board.stored_streaks if board.streaks[task] is None]
+def _save_streaks(session: Session, decision: Decision) -> None:
+    ended = [task for task in decision.stored_streaks if decision.streaks[task] is None]
     session.delete("maintenance_deferral", "task_name", ended)
     adapt = session.connection.ops.adapt_datetimefield_value
     rows = [
@@ -68,22 +68,24 @@ def _save_streaks(session: Session, board: Board) -> None:
             "deferred_since": adapt(model_datetime(streak.since)),
             "deferred_at": adapt(model_datetime(streak.latest)),
         }
-        for task, streak in board.streaks.items()
-        if streak and streak != board.stored_streaks.get(task)
+        for task, streak in decision.streaks.items()
+        if streak and streak != decision.stored_streaks.get(task)
     ]
     if rows:
         session.upsert("maintenance_deferral", "task_name", rows, list(rows[0])[1:])
 
 
-def _save_standings(session: Session, board: Board) -> None:
-    session.delete("maintenance_standing", "task", board.cleared_tasks)
-    cleared = [standing_id(*key) for key, kept in board.standings.items() if kept is None]
-    session.delete("maintenance_standing", "id", cleared)
-    if rows := [standing_row(standing) for standing in board.standings.values() if standing]:
-        session.upsert("maintenance_standing", "id", rows, list(rows[0])[1:])
+def _save_job_states(session: Session, decision: Decision) -> None:
+    session.delete("maintenance_jobstate", "task", decision.cleared_tasks)
+    cleared = [job_state_id(*key) for key, kept in decision.job_states.items() if kept is None]
+    session.delete("maintenance_jobstate", "id", cleared)
+    if rows := [
+        job_state_row(job_state) for job_state in decision.job_states.values() if job_state
+    ]:
+        session.upsert("maintenance_jobstate", "id", rows, list(rows[0])[1:])
 
 
-def _save_history(session: Session, board: Board) -> None:
+def _save_history(session: Session, decision: Decision) -> None:
     runs = [
         {
             "task": call.task,
@@ -102,7 +104,7 @@ def _save_history(session: Session, board: Board) -> None:
             "host": call.host,
             "pid": call.pid,
         }
-        for call, result, ended_at, error in board.runs
+        for call, result, ended_at, error in decision.runs
         for position, lease in enumerate(call.leases or ("",))
     ]
     session.insert("maintenance_run", runs)
@@ -111,13 +113,13 @@ def _save_history(session: Session, board: Board) -> None:
             "task": streak.task,
             "lease_set": column_value(streak.lease_set),
             "opened_at": streak.opened_at,
-            "ended_at": board.now,
+            "ended_at": decision.now,
             "how": str(how),
             "count": streak.count,
             "max_wait": streak.max_wait,
             "longest_wait": streak.longest_wait,
             "costs": column_value(streak.costs),
         }
-        for streak, how in board.ended_streaks
+        for streak, how in decision.ended_streaks
     ]
     session.insert("maintenance_paststreak", streaks)

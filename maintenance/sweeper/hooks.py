@@ -8,14 +8,14 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.utils.dispatch import Signal
 
-from maintenance import celery_apps
+from maintenance.celery import apps as celery_apps
+from maintenance.celery import pool
+from maintenance.celery.discovery import guarded_in
+from maintenance.celery.incoming import SCHEDULE_HEADER, TICK_HEADER, leave_receipt
+from maintenance.celery.messages import WAKE_HEADER
+from maintenance.celery.task import LeasedTask
 from maintenance.conf import config
-from maintenance.courier.parcels import WAKE_HEADER
-from maintenance.store import lines
-from maintenance.worker import family
-from maintenance.worker.discovery import guarded_in
-from maintenance.worker.envelope import SCHEDULE_HEADER, TICK_HEADER, leave_receipt
-from maintenance.worker.task import LeasedTask
+from maintenance.store import database
 
 from .threads import Sweeper
 
@@ -32,10 +32,10 @@ class Leases(bootsteps.StartStopStep):
             # Celery would store STARTED before the gate, even over a duplicate's final state.
             task._reports_start = task._reports_start or bool(task.track_started)
             task.track_started = False
-        self._family = family.current = family.Family()
-        self._sweeper = Sweeper(self._family, specs)
+        self._processes = pool.current = pool.PoolProcesses()
+        self._sweeper = Sweeper(self._processes, specs)
         self._forking = ExitStack()
-        lines.main.keep_open = True
+        database.main.keep_open = True
         self._receivers: dict[Signal, Callable[..., None]] = {
             signals.task_revoked: self._on_revoked,
             signals.task_unknown: self._on_unknown,
@@ -58,7 +58,7 @@ class Leases(bootsteps.StartStopStep):
             )
 
     def close(self, parent: Any) -> None:
-        self._family.begin_stopping()
+        self._processes.begin_stopping()
 
     def stop(self, parent: Any) -> None:
         """A warm shutdown stops the pool after this step. Sweep on until that is over."""
@@ -68,14 +68,14 @@ class Leases(bootsteps.StartStopStep):
 
     def _on_shutting_down(self, **_: Any) -> None:
         # From the signal handler: under the solo pool, close() has to wait for the running task.
-        self._family.begin_stopping()
+        self._processes.begin_stopping()
 
     def _on_shutdown(self, **_: Any) -> None:
         self._sweeper.stop()
         for signal, receiver in self._receivers.items():
             signal.disconnect(receiver)
-        lines.main.keep_open = False
-        lines.main.close()
+        database.main.keep_open = False
+        database.main.close()
 
     def _on_revoked(self, sender: object, request: Any, **_: Any) -> None:
         # A revoke by stamp shows only here, when the wake is discarded.
@@ -107,7 +107,7 @@ def _add_step(sender: Any, **_: Any) -> None:
 
 
 def _keep_connection(**_: Any) -> None:
-    lines.main.keep_open = True
+    database.main.keep_open = True
 
 
 def _on_received(request: Any, **_: Any) -> None:

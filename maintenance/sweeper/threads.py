@@ -11,15 +11,15 @@ from typing import Any
 from celery.worker import state as worker_state
 from django.db import connections
 
-from maintenance.courier.delivery import follow_up
-from maintenance.courier.sweeping import cancel_revoked, sweep_calls
+from maintenance.celery.pool import PoolProcesses
+from maintenance.celery.publisher import follow_up
+from maintenance.celery.sweeping import cancel_revoked, sweep_calls
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.records import Reason
 from maintenance.rules.spec import Spec
-from maintenance.store import lines, registry, upkeep
-from maintenance.worker.family import Family
+from maintenance.store import database, registry, sweeping
 
-from . import chores
+from . import periodic
 
 logger = logging.getLogger("maintenance")
 
@@ -29,21 +29,21 @@ _FORK_WAIT_SECONDS = 2.0
 
 
 class Sweeper:
-    def __init__(self, family: Family, specs: list[Spec]) -> None:
+    def __init__(self, processes: PoolProcesses, specs: list[Spec]) -> None:
         #: From the consumer: Celery ids that it discarded as revoked.
         self.discarded: deque[str] = deque()
         #: And woken calls, by id, whose task this worker lacks, or runs without a guard.
         self.unknown: deque[str] = deque()
         self.unguarded: deque[str] = deque()
-        self._family = family
+        self._processes = processes
         self._unregistered = specs
         self._revoked: set[str] = set()
         self._sweep_at = 0.0
-        self._chores: dict[str, bool] | None = None
+        self._due_steps: dict[str, bool] | None = None
         self._complaint = ""
         self._stop = threading.Event()
         # Chores have their own thread, so that a slow one never delays a lease.
-        self._steps = {"sweeper": self._tend_leases, "chores": self._do_chores}
+        self._steps = {"sweeper": self._tend_leases, "chores": self._run_periodic_steps}
         self._busy = {name: threading.Lock() for name in self._steps}
         self._threads = [
             threading.Thread(
@@ -70,8 +70,8 @@ class Sweeper:
             for lock in self._busy.values():
                 if lock.acquire(timeout=_FORK_WAIT_SECONDS):
                     stack.callback(lock.release)
-            if lines.django_connection().vendor == "sqlite":
-                lines.main.close()  # an open SQLite file must not cross a fork
+            if database.django_connection().vendor == "sqlite":
+                database.main.close()  # an open SQLite file must not cross a fork
             yield
 
     def _loop(self, name: str) -> None:
@@ -103,13 +103,13 @@ class Sweeper:
             if self._unregistered:
                 registry.register(self._unregistered)
                 self._unregistered = []
-            self._chores = sweep_calls().chores
+            self._due_steps = sweep_calls().chores
             self._complaint = ""
 
     def _mind_the_worker(self) -> None:
-        if dead := self._family.dead_children():
-            follow_up(upkeep.bury(self._family.id, dead))
-            self._family.buried(dead)
+        if dead := self._processes.dead_children():
+            follow_up(sweeping.end_dead_holds(self._processes.id, dead))
+            self._processes.forget(dead)
 
         revoked = worker_state.revoked._data.keys()  # type: ignore[attr-defined]
         if revoked != self._revoked:
@@ -117,18 +117,18 @@ class Sweeper:
             cancel_revoked({str(task_id) for task_id in current - self._revoked})
             self._revoked = current
         _drain(self.discarded, cancel_revoked)
-        _drain(self.unknown, lambda ids: follow_up(upkeep.shelve(ids, Reason.UNKNOWN_TASK)))
-        _drain(self.unguarded, lambda ids: follow_up(upkeep.hand_over(ids)))
+        _drain(self.unknown, lambda ids: follow_up(sweeping.postpone(ids, Reason.UNKNOWN_TASK)))
+        _drain(self.unguarded, lambda ids: follow_up(sweeping.hand_over(ids)))
 
-    def _do_chores(self) -> None:
-        known, self._chores = self._chores, None
+    def _run_periodic_steps(self) -> None:
+        known, self._due_steps = self._due_steps, None
         if known is not None:
-            chores.run_due(known)
+            periodic.run_due(known)
 
 
 def _drain(inbox: deque[str], handle: Callable[[list[str]], object]) -> None:
     """What cannot be handled now stays for the next try."""
-    if items := list(inbox)[: upkeep.BATCH]:
+    if items := list(inbox)[: sweeping.BATCH]:
         handle(items)
         for _ in items:
             inbox.popleft()

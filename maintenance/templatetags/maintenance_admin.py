@@ -13,10 +13,11 @@ from django.utils import timezone
 from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import mark_safe
 
-from maintenance.oversight import diagnosis, wording
-from maintenance.oversight.status import TaskStatus
+from maintenance import wording
 from maintenance.rules.records import Call, Pause
 from maintenance.rules.states import Timetable
+from maintenance.status import diagnosis
+from maintenance.status.current import TaskStatus
 from maintenance.values import utc
 
 register = template.Library()

@@ -8,7 +8,7 @@ from celery import shared_task, signals
 from django.dispatch import receiver
 
 from maintenance import Defer, LeasedTask, current_hold
-from maintenance.courier.parcels import BOUNCES_HEADER, WAKE_HEADER
+from maintenance.celery.messages import BOUNCES_HEADER, WAKE_HEADER
 from maintenance.signals import task_deferred
 from tests.chaos.workload import ACKS_LATE
 from tests.harness.inside import record, wait_for_gate

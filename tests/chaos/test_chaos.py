@@ -14,16 +14,18 @@ pytestmark = [pytest.mark.servers("redis-server"), pytest.mark.timeout(600)]
 #: By the promise it breaks: code that is appended to modules in a copy of the package.
 SABOTAGE = {
     "slots": {"conf.py": "Config.slots_of = lambda self, lease: 4"},
-    "fences": {"store/deciding.py": "def _keep_turn(*_): pass"},
-    "no lost call": {"rules/endings.py": "def _step_aside(board, call, _): board.remove(call)"},
+    "fences": {"store/transactions.py": "def _keep_turn(*_): pass"},
+    "no lost call": {
+        "rules/endings.py": "def _step_aside(decision, call, _): decision.remove(call)"
+    },
     "once": {
-        "courier/parcels.py": "def wake(*args, once=wake): once(*args); once(*args)",
+        "celery/messages.py": "def wake(*args, once=wake): once(*args); once(*args)",
         "rules/arrivals.py": "def _has_ended(*_): return False",
     },
     "streaks": {"rules/streaks.py": "def _oldest_wait(*_): return None"},
     "cursors": {"store/holds.py": "def read_cursor(call, r=read_cursor): return r(call) or '1'"},
-    "drained": {"rules/lanes.py": "def next_up(*_): return []"},
-    "history": {"holding/running.py": "def ending_of(_): return Ending(Result.SUCCEEDED)"},
+    "drained": {"rules/backlog.py": "def next_up(*_): return []"},
+    "history": {"runtime/run.py": "def ending_of(_): return Ending(Result.SUCCEEDED)"},
 }
 #: Crowds a few leases, so that a hundred calls are sure to meet each kind of sabotage.
 CROWDED = {"download": 5, "archive": 5, "hesitant": 2, "broken": 2, "flaky": 1, "sync": 1}

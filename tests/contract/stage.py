@@ -12,9 +12,9 @@ from django.db import connection, connections
 from kombu.serialization import prepare_accept_content
 
 from maintenance import LeasedTask, current_hold
-from maintenance.courier.sweeping import sweep_calls
+from maintenance.celery.sweeping import sweep_calls
 from maintenance.models import Deferral
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
 from maintenance.store import dialects
 
 #: Long enough that moving the clock on does not expire a holder that is meant to be alive.

@@ -6,13 +6,13 @@ import pytest
 from django.db import transaction
 
 from maintenance import Defer, current_hold, hold
-from maintenance.models import Cursor, Standing
-from maintenance.oversight import operations
+from maintenance.models import Cursor, JobState
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
 
 from .stage import state, streak
 
-OPS = operations.operator("ops")
+OPS = actions.operator("ops")
 
 
 def counting(done, units, between=lambda unit: None):
@@ -62,7 +62,7 @@ def test_a_pause_parks_it_at_the_next_checkpoint_and_a_tick_merges_into_it(stage
 
     def pause_once(unit):
         if unit == 2:
-            operations.pause(Scope.LEASE, "heavy", 600, OPS)
+            actions.pause(Scope.LEASE, "heavy", 600, OPS)
 
     sync = stage.task("sync", counting(done, 4, pause_once))
     first = stage.tick(sync, expires=30)
@@ -94,7 +94,7 @@ def test_inside_atomic_it_never_steps_aside_and_stores_only_on_commit(stage):
         held = current_hold()
         if held.cursor is not None:
             return held.cursor
-        operations.pause(Scope.ALL, "", 60, OPS)
+        actions.pause(Scope.ALL, "", 60, OPS)
         with transaction.atomic():
             held.checkpoint("committed")
             seen.append(held.cursor)
@@ -131,7 +131,7 @@ def test_the_cursor_survives_a_lost_run_that_is_delivered_again(stage):
         if cursor := current_hold().cursor:
             return cursor
         current_hold().checkpoint({"page": 7})
-        operations.release("heavy", current_hold().fence, OPS)
+        actions.release("heavy", current_hold().fence, OPS)
         return None
 
     result = stage.task("sync", body, acks_late=True).delay()
@@ -140,10 +140,10 @@ def test_the_cursor_survives_a_lost_run_that_is_delivered_again(stage):
 
 
 def test_it_can_checkpoint_while_iterating_over_a_query(stage):
-    Standing.objects.bulk_create(Standing(id=n, task="x", lease_set="[]") for n in range(300))
+    JobState.objects.bulk_create(JobState(id=n, task="x", lease_set="[]") for n in range(300))
 
     def body():
-        for row in Standing.objects.order_by("id").iterator(chunk_size=1):
+        for row in JobState.objects.order_by("id").iterator(chunk_size=1):
             current_hold().checkpoint(row.id)
             return Cursor.objects.get().value
         return None

@@ -11,11 +11,11 @@ import pytest
 from django.contrib.auth.models import Group
 
 from maintenance import Deferred
-from maintenance.oversight import operations
-from maintenance.oversight.status import read_status
+from maintenance.celery.discovery import guarded_in
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
+from maintenance.status.current import read_status
 from maintenance.testing import busy
-from maintenance.worker.discovery import guarded_in
 
 from .stage import streak
 
@@ -78,8 +78,8 @@ def test_a_shared_lease(stage, example):
 def test_a_long_job(stage, example):
     example.run("Let a long job step aside")
     tenants = [Group.objects.create(name=name) for name in "ab"]
-    ops = operations.operator("ops")
-    example.sync.side_effect = lambda _: operations.pause(Scope.LEASE, "heavy", 60, ops)
+    ops = actions.operator("ops")
+    example.sync.side_effect = lambda _: actions.pause(Scope.LEASE, "heavy", 60, ops)
     result = stage.call(example.sync_tenants)
     for _ in tenants:
         assert result.state == "DEFERRED"

@@ -11,9 +11,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 from maintenance import Defer, Deferred, current_hold, hold
 from maintenance.models import Call, Deferral, Message
-from maintenance.oversight.diagnosis import diagnose
-from maintenance.oversight.status import read_status
 from maintenance.rules.limits import LimitError
+from maintenance.status.current import read_status
+from maintenance.status.diagnosis import diagnose
 
 from .stage import state, streak
 

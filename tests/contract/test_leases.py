@@ -8,18 +8,19 @@ from celery import Task
 from django.db import connection, connections, transaction
 
 from maintenance import Deferred, LeasedTask, LeaseLost, current_hold, hold
-from maintenance.holding import keeper
-from maintenance.models import Call, Claim, Run, Standing
-from maintenance.oversight import operations
-from maintenance.oversight.status import read_status
-from maintenance.store import holds, lines
+from maintenance.exceptions import OperationError
+from maintenance.models import Call, Claim, JobState, Run
+from maintenance.operations import actions
+from maintenance.runtime import heartbeat
+from maintenance.status.current import read_status
+from maintenance.store import database, holds
 from maintenance.store.session import Session
 from tests.harness import wait_until
 
 from .stage import state
 
 pytestmark = pytest.mark.django_db(transaction=True)
-OPS = operations.operator("ops")
+OPS = actions.operator("ops")
 
 
 def in_threads(count, work):
@@ -45,10 +46,10 @@ def in_threads(count, work):
 def a_connection_per_thread(monkeypatch):
     """As separate processes have. The threads of one process share a connection and take turns."""
 
-    class OwnLine(threading.local, lines.Line):
+    class OwnConnection(threading.local, database.Connection):
         pass
 
-    monkeypatch.setattr(lines, "main", OwnLine())
+    monkeypatch.setattr(database, "main", OwnConnection())
 
 
 @pytest.mark.usefixtures("a_connection_per_thread")
@@ -105,7 +106,7 @@ def test_slots_come_from_an_exact_name_or_the_longest_pattern(stage, settings):
 
 def test_an_expired_hold_is_taken_over_and_its_late_finisher_frees_nothing(stage):
     late = stage.start(stage.task("sync", lease_ttl=60))
-    keeper.let_go(late.hold._tenure)
+    heartbeat.let_go(late.hold._renewal)
     successor = stage.expect(stage.task("backup"))
     stage.work()
     stage.pass_time(61)
@@ -121,7 +122,7 @@ def test_an_expired_hold_is_taken_over_and_its_late_finisher_frees_nothing(stage
 
 def test_a_late_renewal_succeeds_if_nobody_took_over(stage):
     late = stage.start(stage.task("sync", lease_ttl=60))
-    keeper.let_go(late.hold._tenure)
+    heartbeat.let_go(late.hold._renewal)
     stage.pass_time(3000)
     assert [lease.state for lease in read_status().leases if lease.name == "heavy"] == ["expired"]
     assert holds.renew(late.hold._call)
@@ -140,9 +141,9 @@ def test_a_hold_is_renewed_in_the_background():
 def test_a_forced_release_interrupts_a_sleeping_body():
     def body():
         with hold("heavy", name="deploy", lease_ttl=1) as held:
-            with pytest.raises(operations.OperationError, match="another holder"):
-                operations.release("heavy", held.fence + 1, OPS)
-            operations.release("heavy", held.fence, OPS)
+            with pytest.raises(OperationError, match="another holder"):
+                actions.release("heavy", held.fence + 1, OPS)
+            actions.release("heavy", held.fence, OPS)
             time.sleep(100)
 
     with pytest.raises(LeaseLost):
@@ -152,7 +153,7 @@ def test_a_forced_release_interrupts_a_sleeping_body():
 
 def test_in_a_thread_the_loss_is_raised_at_the_next_checkpoint_through_except_exception(stage):
     def body():
-        operations.release("heavy", current_hold().fence, OPS)
+        actions.release("heavy", current_hold().fence, OPS)
         try:
             current_hold().checkpoint(1)
         except Exception:
@@ -176,10 +177,10 @@ def test_a_rolled_back_body_does_not_roll_back_the_lease_or_its_record():
 
 def test_a_read_then_write_transaction_survives_a_renewal_in_between():
     with hold("heavy", lease_ttl=1), transaction.atomic():
-        Standing.objects.count()
+        JobState.objects.count()
         time.sleep(0.7)  # work that spans two renewals
-        Standing.objects.create(id="x", task="x", lease_set="[]", failure="")
-    assert Standing.objects.filter(id="x").exists()
+        JobState.objects.create(id="x", task="x", lease_set="[]", failure="")
+    assert JobState.objects.filter(id="x").exists()
 
 
 def test_a_long_write_does_not_cost_the_lease():
@@ -196,7 +197,7 @@ def test_a_long_write_does_not_cost_the_lease():
 
     with hold("heavy", name="vacuum", lease_ttl=1):
         with transaction.atomic():
-            Standing.objects.create(id="x", task="x", lease_set="[]", failure="")
+            JobState.objects.create(id="x", task="x", lease_set="[]", failure="")
             time.sleep(2.5)  # the long write itself
             thread = threading.Thread(target=rival)
             thread.start()
@@ -208,7 +209,7 @@ def test_lease_names_used_once_leave_only_history(stage):
     report = stage.task("report", lambda number: number, lease="report-{number}")
     for number in range(50):
         report(number)
-    assert [model.objects.count() for model in (Call, Claim, Standing, Run)] == [0, 0, 0, 50]
+    assert [model.objects.count() for model in (Call, Claim, JobState, Run)] == [0, 0, 0, 50]
 
 
 class ToReplica:
@@ -239,7 +240,7 @@ def test_a_profiler_that_wraps_the_cursor_does_not_stop_renewals(monkeypatch):
 def test_a_lost_hold_in_an_unguarded_task_fails_the_task_and_not_the_worker(stage):
     def body():
         with hold("heavy") as held:
-            operations.release("heavy", held.fence, OPS)
+            actions.release("heavy", held.fence, OPS)
             held.checkpoint()
 
     result = stage.call(stage.task("plain", body, base=Task))

@@ -6,10 +6,10 @@ from celery.exceptions import Ignore
 from django.db import connections, transaction
 
 from maintenance import Defer, Deferred, current_hold, hold
-from maintenance.holding.nesting import environment
 from maintenance.models import Call, Run
 from maintenance.rules.arrivals import Arrival
 from maintenance.rules.records import Kind
+from maintenance.runtime.nesting import environment
 from maintenance.store import holds
 from tests.harness import wait_until
 

@@ -5,13 +5,14 @@ import pytest
 from celery.schedules import crontab
 
 from maintenance import Deferred
-from maintenance.oversight import operations
-from maintenance.oversight.status import read_status
+from maintenance.exceptions import OperationError
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
+from maintenance.status.current import read_status
 
 from .stage import state, streak
 
-OPS = operations.operator("ops", "deploy")
+OPS = actions.operator("ops", "deploy")
 SCOPES = [(Scope.TASK, "backup"), (Scope.LEASE, "heavy"), (Scope.ALL, "")]
 
 
@@ -22,7 +23,7 @@ def move_to(stage, moment):
 @pytest.mark.parametrize("target", SCOPES)
 def test_a_pause_holds_work_back_counts_the_streak_and_ends_by_itself(stage, target):
     backup = stage.task("backup", max_wait=60)
-    operations.pause(*target, 600, OPS)
+    actions.pause(*target, 600, OPS)
     stage.tick(backup)
     tick = stage.tick(backup)
     with pytest.raises(Deferred, match="paused"):
@@ -37,13 +38,13 @@ def test_a_pause_holds_work_back_counts_the_streak_and_ends_by_itself(stage, tar
 
 @pytest.mark.parametrize("target", SCOPES)
 def test_resume_wakes_the_waiters_at_once(stage, target):
-    operations.pause(*target, 600, OPS)
+    actions.pause(*target, 600, OPS)
     result = stage.call(stage.task("backup"))
-    operations.resume(*target, OPS)
+    actions.resume(*target, OPS)
     stage.work()
     assert result.state == "SUCCESS"
-    with pytest.raises(operations.OperationError):
-        operations.resume(*target, OPS)
+    with pytest.raises(OperationError):
+        actions.resume(*target, OPS)
 
 
 def test_a_paused_call_gives_up_its_grant_and_blocks_nobody(stage):
@@ -51,7 +52,7 @@ def test_a_paused_call_gives_up_its_grant_and_blocks_nobody(stage):
     stage.call(stage.task("backup", max_wait=1))
     stage.call(stage.task("reindex"))
     holder.end()
-    operations.pause(Scope.TASK, "backup", 600, OPS)
+    actions.pause(Scope.TASK, "backup", 600, OPS)
     stage.work()
     assert stage.runs == ["sync", "reindex"]
 

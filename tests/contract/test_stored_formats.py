@@ -8,7 +8,7 @@ from django.db import connection
 from django.db.migrations.loader import MigrationLoader
 
 from maintenance import current_hold
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
 
 from .stage import state, streak
 

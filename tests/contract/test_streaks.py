@@ -7,9 +7,10 @@ from django.utils import timezone
 
 from maintenance import Defer, Deferred
 from maintenance import outcomes as outcomes_module
-from maintenance.courier.sweeping import cancel_revoked
+from maintenance.celery.sweeping import cancel_revoked
+from maintenance.exceptions import OperationError
 from maintenance.models import Deferral, PastStreak
-from maintenance.oversight import operations
+from maintenance.operations import actions
 from maintenance.signals import task_deferred
 
 from .stage import state, streak, table_away
@@ -151,7 +152,7 @@ def test_revoking_the_last_waiting_call_ends_the_streak(stage):
 def test_forget_ends_the_streak_and_its_calls(stage):
     holder = stage.start(stage.task("sync"))
     result = stage.call(stage.task("backup"))
-    assert operations.forget("backup", operations.operator("ops")) == 1
+    assert actions.forget("backup", actions.operator("ops")) == 1
     holder.end()
     stage.work()
     assert (result.state, streak("backup"), stage.runs) == ("REVOKED", None, ["sync"])
@@ -221,7 +222,7 @@ def test_forgetting_one_lease_clears_its_failure_and_drops_no_call(stage):
     stage.call(sync, 0)
     stage.start(stage.task("import", lease="tenant-2"))
     waiting = stage.call(sync, 2)
-    operations.forget_lease("sync", "tenant-0", operations.operator("ops"))
+    actions.forget_lease("sync", "tenant-0", actions.operator("ops"))
     assert (state("sync"), waiting.state) == ("waiting", "DEFERRED")
-    with pytest.raises(operations.OperationError, match="Nothing is on record"):
-        operations.forget_lease("sync", "tenant-0", operations.operator("ops"))
+    with pytest.raises(OperationError, match="Nothing is on record"):
+        actions.forget_lease("sync", "tenant-0", actions.operator("ops"))

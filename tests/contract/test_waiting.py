@@ -5,11 +5,11 @@ from celery import Task
 from celery.exceptions import Reject, TaskRevokedError
 
 from maintenance import LeasedTask
-from maintenance.courier import parcels
-from maintenance.courier.sweeping import cancel_revoked
+from maintenance.celery import messages
+from maintenance.celery.sweeping import cancel_revoked
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.holding import keeper
 from maintenance.models import Call, Claim, Message, Run
+from maintenance.runtime import heartbeat
 from maintenance.store import holds
 
 from .stage import state, streak
@@ -17,7 +17,7 @@ from .stage import state, streak
 
 def die(held):
     """The holder's process goes silent."""
-    keeper.let_go(held.hold._tenure)
+    heartbeat.let_go(held.hold._renewal)
 
 
 def test_a_parked_call_holds_no_message_and_is_sent_at_the_release(stage):
@@ -87,7 +87,7 @@ def test_a_wake_that_the_broker_refuses_is_sent_again(stage, monkeypatch):
     holder = stage.start(stage.task("sync"))
     result = stage.call(stage.task("backup"))
     with monkeypatch.context() as patch:
-        patch.setattr(parcels, "wake", refuse)
+        patch.setattr(messages, "wake", refuse)
         holder.end()
     assert holder.result.state == "SUCCESS"
     stage.pass_time(1.1)

@@ -73,7 +73,7 @@ def test_leases_on_an_alias_of_their_own(make_site, postgresql):
 
     assert_lease_outlasts(site, 2 * TTL, "transactional")
 
-    for table in ("maintenance_run", "maintenance_task", "maintenance_chore"):
+    for table in ("maintenance_run", "maintenance_task", "maintenance_periodicstep"):
         count = f"SELECT count(*) FROM {table}"
         assert postgresql.query(count, database=site.database.name) != [(0,)]
         assert postgresql.query(count, database=project.database.name) == [(0,)]

@@ -35,9 +35,9 @@ def test_run_of_five_times_the_ttl_keeps_its_lease(make_site, pool, task):
 
 
 def release_by_force(fence):
-    from maintenance.oversight import operations
+    from maintenance.operations import actions
 
-    operations.release("heavy", fence, operations.operator("a test"))
+    actions.release("heavy", fence, actions.operator("a test"))
 
 
 @pytest.mark.parametrize("pool", POOLS)

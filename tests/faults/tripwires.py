@@ -15,7 +15,7 @@ from celery import signals
 from celery.backends.base import Backend
 from kombu import Producer
 
-from maintenance.courier.parcels import WAKE_HEADER
+from maintenance.celery.messages import WAKE_HEADER
 from tests.harness.inside import record, site_directory
 
 _local = threading.local()

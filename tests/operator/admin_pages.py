@@ -11,7 +11,7 @@ from django.urls import path, reverse
 
 from maintenance.admin import register
 from maintenance.models import Run
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
 
 other_site = admin.AdminSite(name="other")
 register(other_site)

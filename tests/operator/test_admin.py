@@ -7,8 +7,8 @@ from django.test.utils import CaptureQueriesContext
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.models import PastStreak, Run
-from maintenance.oversight.diagnosis import diagnose
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
+from maintenance.status.diagnosis import diagnose
 from maintenance.testing import busy
 
 from .admin_pages import names, past_streak, rows, run, staff, url, words

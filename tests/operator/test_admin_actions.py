@@ -5,7 +5,7 @@ from django.db import connection
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.models import Action
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
 from tests.contract.stage import state, streak
 
 from .admin_pages import rows, staff, url, words
@@ -170,7 +170,7 @@ def test_forget_can_clear_one_tenant(stage, admin_client):
     for tenant in (1, 2):
         stage.call(sync, tenant)
     admin_client.post(url("task_forget", name="sync"), {"lease": "tenant-1", "reason": "gone"})
-    assert [s.lease_set for s in read_status().task("sync").facts.standings] == [("tenant-2",)]
+    assert [s.lease_set for s in read_status().task("sync").facts.job_states] == [("tenant-2",)]
 
 
 def test_a_mistyped_lease_cannot_be_paused(stage, admin_client):

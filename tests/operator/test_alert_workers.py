@@ -1,6 +1,6 @@
 """Alerts from real workers and beat."""
 
-from maintenance.models import Chore, Notice
+from maintenance.models import Notice, PeriodicStep
 from tests.harness import wait_until
 
 from .watched import SECRET
@@ -9,7 +9,7 @@ TASKS = "tests.operator.alerting_tasks"
 
 
 def review_twice_more():
-    chore = Chore.objects.filter(name="alerts")
+    chore = PeriodicStep.objects.filter(name="alerts")
     for _ in range(3):  # the third is won only after the second has begun
         chore.update(due_at=0)
         wait_until(chore.filter(due_at__gt=0).exists, "the chore")

@@ -12,12 +12,12 @@ from django.db import connections
 from maintenance.alerts import outbox, review
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Alarm, Notice
-from maintenance.oversight import operations
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.signals import task_alert
-from maintenance.store import lines
-from maintenance.store.operating import Operator
-from maintenance.sweeper import chores
+from maintenance.store import database
+from maintenance.store.operations import Operator
+from maintenance.sweeper import periodic
 from tests.contract.stage import table_away
 from tests.harness import wait_until
 
@@ -119,18 +119,18 @@ def test_sweepers_that_all_see_the_change_announce_it_once(stage, alerts, monkey
         finally:
             connections.close_all()
 
-    class OwnLine(threading.local):
+    class OwnConnection(threading.local):
         """As separate processes have."""
 
         def __init__(self):
-            self.line = lines.Line()
+            self.line = database.Connection()
 
         def __getattr__(self, name):
             return getattr(self.line, name)
 
     run = fragile(stage)
     monkeypatch.setattr(review, "read_status", read_in_step)
-    monkeypatch.setattr(lines, "main", OwnLine())
+    monkeypatch.setattr(database, "main", OwnConnection())
     for fails in (True, False):
         run(fails=fails)
         with ThreadPoolExecutor(6) as pool:
@@ -181,7 +181,7 @@ def test_a_warning_that_turns_critical_alerts_again_but_a_second_crisis_does_not
 
 def test_a_pause_alerts_only_once_work_has_waited_past_max_wait(stage, alerts):
     backup = stage.task("backup", max_wait=600)
-    operations.pause(Scope.TASK, "backup", 7200, OPERATOR)
+    actions.pause(Scope.TASK, "backup", 7200, OPERATOR)
     stage.call(backup)
     sweep()
     assert alerts == []
@@ -211,7 +211,7 @@ def test_forgetting_a_task_ends_its_alert_at_once(stage, alerts, code_removed):
         sweep()
     if code_removed:
         del stage.app.tasks["backup"]
-    operations.forget("backup", OPERATOR)
+    actions.forget("backup", OPERATOR)
     sweep()
     sweep()
     assert told(alerts)[3:] == [("backup", "forgotten", "")]
@@ -230,7 +230,7 @@ def test_an_unreadable_status_is_one_alert_and_nobody_recovers(stage, alerts):
     stage.call(stage.task("sync"))
     fragile(stage)(fails=True)
     sweep()
-    with table_away("maintenance_standing"):
+    with table_away("maintenance_jobstate"):
         for _ in range(2):
             review.review()
             outbox.finish()
@@ -369,7 +369,7 @@ def test_receivers_that_hang_or_raise_hold_up_no_other_alert(stage, alerts):
         fragile(stage, name)(fails=True)
     task_alert.connect(awkward)
     try:
-        chores.run_due({})
+        periodic.run_due({})
         wait_until(lambda: len(alerts) == 3 and "c is failing" in subjects(), "every alert")
     finally:
         may_return.set()
@@ -381,7 +381,7 @@ def test_receivers_that_hang_or_raise_hold_up_no_other_alert(stage, alerts):
 def test_names_and_reasons_stay_text(stage, hook, settings):
     settings.MAINTENANCE = {"NOTIFY": ["admins", f"{hook.url}&format=html"]}
     name = "x\r\nBcc: else@example.com =?utf-8?q?hi?= <b>ü</b>"
-    operations.pause(Scope.ALL, "", 7200, Operator("ops", "@everyone <!channel> <i>now</i>"))
+    actions.pause(Scope.ALL, "", 7200, Operator("ops", "@everyone <!channel> <i>now</i>"))
     stage.call(stage.task(name, max_wait=1))
     stage.pass_time(10)
     sweep()

@@ -11,10 +11,10 @@ from selenium.webdriver.support.expected_conditions import presence_of_element_l
 from selenium.webdriver.support.wait import WebDriverWait
 
 from maintenance.models import Run
-from maintenance.oversight import operations
-from maintenance.oversight.status import read_status
-from maintenance.oversight.timeline import BUCKETS
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
+from maintenance.status.current import read_status
+from maintenance.status.timeline import BUCKETS
 from tests.contract.stage import state
 
 from .admin_pages import run, stage_incident, url
@@ -90,7 +90,7 @@ def test_crowded_week_is_drawn_with_few_bars_and_its_pause(stage, browser, live_
         for n in range(5000)
         for at in [start + n * 100]
     )
-    operations.pause(Scope.LEASE, "heavy", 86400, operations.operator("deploy", "new disks"))
+    actions.pause(Scope.LEASE, "heavy", 86400, actions.operator("deploy", "new disks"))
     stage.pass_time(8 * 3600)
     address = live_server.url + url("lease_detail", name="heavy", period="week")
     show(browser, address, 1400, 900, "dark")

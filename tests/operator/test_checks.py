@@ -6,7 +6,8 @@ from celery import Celery
 from django.core.checks import run_checks
 from django.db import connection
 
-from maintenance import LeasedTask, celery_apps, checks
+from maintenance import LeasedTask, checks
+from maintenance.celery import apps as celery_apps
 from maintenance.checks import check_project
 from tests.harness.environment import REPOSITORY
 

@@ -4,9 +4,9 @@ from argparse import ArgumentTypeError
 
 import pytest
 
+from maintenance.celery import discovery
 from maintenance.commands import times
 from maintenance.models import Action
-from maintenance.worker import discovery
 from tests.contract.stage import streak
 from tests.operator.command_tools import maintenance
 

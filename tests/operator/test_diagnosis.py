@@ -1,11 +1,11 @@
 import pytest
 
-from maintenance.oversight import operations
-from maintenance.oversight.diagnosis import diagnose, summary
-from maintenance.oversight.status import LeaseStatus, Status, TaskStatus, read_status
+from maintenance.operations import actions
 from maintenance.rules.records import Call, Scope, Stage, Streak
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Finding, State, Wait, findings
+from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
+from maintenance.status.diagnosis import diagnose, summary
 
 SUMMARIES = {
     State.UNKNOWN: "unknown: KeyError",
@@ -55,7 +55,7 @@ def why(name):
 
 
 def test_a_pause_says_who_why_and_for_how_long(stage):
-    operations.pause(Scope.LEASE, "heavy", 19830, operations.operator("ops", "release 4.2"))
+    actions.pause(Scope.LEASE, "heavy", 19830, actions.operator("ops", "release 4.2"))
     stage.call(stage.task("backup"))
     assert "`heavy` is paused by ops for another 5 h 30 min: release 4.2." in why("backup")
 

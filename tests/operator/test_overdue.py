@@ -13,9 +13,9 @@ from django_celery_beat.models import (
     SolarSchedule,
 )
 
+from maintenance.beat import schedules
 from maintenance.models import Call, PastStreak, Schedule
-from maintenance.oversight import schedules
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
 from maintenance.store.session import Session
 from maintenance.values import model_datetime
 from tests.contract.stage import state, streak

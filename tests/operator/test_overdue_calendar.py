@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import pytest
 from django_celery_beat.tzcrontab import TzAwareCrontab
 
-from maintenance.oversight import periodic_tasks
-from maintenance.rules.timetables import Timing, next_due
+from maintenance.beat import periodic_tasks
+from maintenance.rules.schedules import Timing, next_due
 
 from .watched import moment
 

@@ -1,21 +1,11 @@
 import pytest
 
 from maintenance.alerts import outbox, review
-from maintenance.models import (
-    Action,
-    Alarm,
-    Call,
-    Cursor,
-    Notice,
-    PastStreak,
-    Pause,
-    Run,
-    Schedule,
-)
-from maintenance.oversight import operations
+from maintenance.models import Action, Alarm, Call, Cursor, Notice, PastStreak, Pause, Run, Schedule
+from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.store import pruning
-from maintenance.store.operating import Operator
+from maintenance.store.operations import Operator
 from tests.contract.stage import state
 
 from .watched import now
@@ -31,7 +21,7 @@ def counts(*models):
 
 def test_history_goes_after_keep_history_and_the_state_stays(stage):
     history = (Run, PastStreak, Action, Pause, Schedule)
-    operations.pause(Scope.ALL, "", 60, OPERATOR)
+    actions.pause(Scope.ALL, "", 60, OPERATOR)
     stage.tick(stage.task("backup"))
     stage.pass_time(61)
     stage.work()
@@ -58,7 +48,7 @@ def test_what_a_waiting_call_needs_stays(stage, settings):
     settings.MAINTENANCE = {"KEEP_HISTORY": 60}
     stage.start(stage.task("sync"))
     stage.call(stage.task("backup", max_wait=3 * DAY))
-    operations.pause(Scope.TASK, "backup", 2 * DAY, OPERATOR)
+    actions.pause(Scope.TASK, "backup", 2 * DAY, OPERATOR)
     waiting = Call.objects.get(task="backup").id.partition(":")[0]
     for job in (waiting, "0" * 32):
         Cursor.objects.create(job=job, value="1", stored_at=now())

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from maintenance.models import PastStreak, Run, Task
-from maintenance.oversight.report import compile_report
-from maintenance.oversight.status import read_status
+from maintenance.status.current import read_status
+from maintenance.status.report import compile_report
 from tests.operator.command_tools import maintenance
 
 

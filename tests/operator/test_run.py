@@ -56,17 +56,17 @@ def test_the_program_and_its_children_are_stopped(new_site, blow):
     site = new_site()
     run = start(site, "dump", "--kill-after", "0.2", program=[sys.executable, "-c", STUBBORN])
     run.wait_for_log("ready")
-    family = run.children()
-    assert len(family) == 3
+    processes = run.children()
+    assert len(processes) == 3
     if blow == "kill":
         run.signal(signal.SIGKILL)
     elif blow == "kill its supervisor":
-        family[0].kill()
+        processes[0].kill()
     else:
         fence = site.status()["leases"][0]["holders"][0]["fence"]
         site.manage("maintenance", "release", "heavy", "--fence", str(fence))
     assert run.wait() == {"kill": -signal.SIGKILL, "release": 76}.get(blow, 128 + signal.SIGKILL)
-    site.wait_until(lambda: not any(map(alive, family)), "the program's processes to end")
+    site.wait_until(lambda: not any(map(alive, processes)), "the program's processes to end")
 
 
 def test_a_command_re_enters_the_hold_only_while_it_lasts(new_site):

@@ -4,8 +4,8 @@ import pytest
 from django.utils import translation
 
 from maintenance.models import PastStreak, Run
-from maintenance.oversight.status import read_status
-from maintenance.oversight.timeline import BUCKETS, NAMED_TASKS, OTHERS, read_timeline
+from maintenance.status.current import read_status
+from maintenance.status.timeline import BUCKETS, NAMED_TASKS, OTHERS, read_timeline
 
 from .admin_pages import past_streak, run, url
 

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from maintenance.store import lines
+from maintenance.store import database
 from maintenance.store.session import Session
 
 SECRET = "s3cr3t-hook-token"
 
 
 def now():
-    return lines.main.run(Session.now)
+    return database.main.run(Session.now)
 
 
 def moment(text):

@@ -1,6 +1,6 @@
 import pytest
 
-from maintenance.rules.records import Call, Pause, Scope, Stage, Standing
+from maintenance.rules.records import Call, JobState, Pause, Scope, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Timetable, Wait, findings
 from maintenance.rules.window import window_text
@@ -23,7 +23,7 @@ def hold(seconds, expires_in=60):
 
 
 def standing(lease="heavy", **fields):
-    return Standing(task="backup", lease_set=(lease,), **fields)
+    return JobState(task="backup", lease_set=(lease,), **fields)
 
 
 def pause(since, left, scope=Scope.TASK, name="backup"):
@@ -48,11 +48,11 @@ def due(seconds_ago, error=""):
         ({"holds": [hold(5)], "waits": [wait(5)]}, ("running", 0)),
         ({"holds": [hold(HOUR + 1)]}, ("overrunning", 1)),
         ({"holds": [hold(100, expires_in=-1)]}, ("failing", 2)),
-        ({"standings": [standing(failed_at=NOW - 9)], "holds": [hold(HOUR + 1)]}, ("failing", 2)),
+        ({"job_states": [standing(failed_at=NOW - 9)], "holds": [hold(HOUR + 1)]}, ("failing", 2)),
         ({"timetables": due(600)}, ("new", 0)),
-        ({"timetables": due(601), "standings": [standing(failed_at=NOW)]}, ("overdue", 2)),
+        ({"timetables": due(601), "job_states": [standing(failed_at=NOW)]}, ("overdue", 2)),
         ({"waits": [wait(601)], "timetables": due(601)}, ("starved", 2)),
-        ({"standings": [standing(refused_since=NOW - 601)]}, ("starved", 2)),
+        ({"job_states": [standing(refused_since=NOW - 601)]}, ("starved", 2)),
         ({"waits": [wait(601)], "timetables": due(0, "no ephem")}, ("unknown", 3)),
     ],
 )
@@ -64,8 +64,8 @@ def test_one_tenants_success_hides_nothing_about_another():
     fresh = {"last_success_at": NOW - 1, "spec": SPEC._replace(stale_after=DAY)}
     assert verdict(**fresh) == ("ok", 0)
     assert verdict(**fresh, waits=[wait(1, "t1"), wait(601, "t2")]) == ("starved", 2)
-    assert verdict(**fresh, standings=[standing("t2", failed_at=NOW - 9)]) == ("failing", 2)
-    assert verdict(**fresh, standings=[standing("t2", succeeded_at=NOW - 2 * DAY)]) == (
+    assert verdict(**fresh, job_states=[standing("t2", failed_at=NOW - 9)]) == ("failing", 2)
+    assert verdict(**fresh, job_states=[standing("t2", succeeded_at=NOW - 2 * DAY)]) == (
         "overdue",
         2,
     )

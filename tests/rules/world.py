@@ -5,7 +5,7 @@ from itertools import count
 
 from maintenance.rules import endings
 from maintenance.rules.arrivals import Arrival, Started, arrive
-from maintenance.rules.board import Board, copy_of
+from maintenance.rules.decision import Decision, copy_of
 from maintenance.rules.records import CLAIMING, Call, Kind, PastRun, Pause, Result, Stage, reached
 from maintenance.rules.settling import conclude
 
@@ -15,7 +15,7 @@ class Memory:
 
     def __init__(self):
         self.time, self.turn, self.calls_read = 1_000_000.0, 0, 0
-        self.stored, self.streak_rows, self.standings = {}, {}, {}
+        self.stored, self.streak_rows, self.job_states = {}, {}, {}
         self.all_pauses, self.runs, self.ended_streaks = [], [], []
 
     def now(self):
@@ -56,11 +56,11 @@ class Memory:
         return [copy(self.streak_rows[task]) for task in tasks if task in self.streak_rows]
 
     def refusals(self, task, limit):
-        refused = [s for s in self.standings.values() if s.task == task and s.refused_since]
+        refused = [s for s in self.job_states.values() if s.task == task and s.refused_since]
         return sorted(refused, key=lambda s: s.refused_since)[:limit]
 
-    def standing(self, task, lease_set):
-        return self.standings.get((task, lease_set))
+    def job_state(self, task, lease_set):
+        return self.job_states.get((task, lease_set))
 
     def results(self, call_id):
         own = [run for run in self.runs if run.call.id == call_id]
@@ -73,15 +73,15 @@ class Memory:
             for run in self.runs
         )
 
-    def commit(self, board):
-        self.turn = board.turn
-        for call_id in board.stored_calls:
+    def commit(self, decision):
+        self.turn = decision.turn
+        for call_id in decision.stored_calls:
             del self.stored[call_id]
-        self.stored.update({call.id: copy_of(call) for call in board.calls.values()})
-        self.streak_rows = {k: v for k, v in (self.streak_rows | board.streaks).items() if v}
-        self.standings = {k: v for k, v in (self.standings | board.standings).items() if v}
-        self.runs += board.runs
-        self.ended_streaks += board.ended_streaks
+        self.stored.update({call.id: copy_of(call) for call in decision.calls.values()})
+        self.streak_rows = {k: v for k, v in (self.streak_rows | decision.streaks).items() if v}
+        self.job_states = {k: v for k, v in (self.job_states | decision.job_states).items() if v}
+        self.runs += decision.runs
+        self.ended_streaks += decision.ended_streaks
 
 
 class World:
@@ -101,11 +101,11 @@ class World:
         return [call for call in self.memory.stored.values() if call.stage in stages]
 
     def decide(self, work):
-        board = Board(self.memory, self.slots, lambda app: True)
-        value = work(board)
-        conclude(board)
-        self.memory.commit(board)
-        for call in board.outbox:
+        decision = Decision(self.memory, self.slots, lambda app: True)
+        value = work(decision)
+        conclude(decision)
+        self.memory.commit(decision)
+        for call in decision.outbox:
             if call.stage == Stage.DROPPED:
                 self.dropped[call.id] = call.reason
                 del self.memory.stored[call.id]
@@ -141,8 +141,8 @@ class World:
 
     def finish(self, call, result=Result.SUCCEEDED, **ending):
         self.decide(
-            lambda board: endings.end_run(
-                board, board.call(call.id), endings.Ending(result, **ending)
+            lambda decision: endings.end_run(
+                decision, decision.call(call.id), endings.Ending(result, **ending)
             )
         )
 
@@ -163,14 +163,16 @@ class World:
             ]
             if not due:
                 return
-            self.decide(lambda board, due=due: [board.touch(board.call(i)) for i in due[:3]])
+            self.decide(
+                lambda decision, due=due: [decision.touch(decision.call(i)) for i in due[:3]]
+            )
         raise AssertionError("The sweep does not come to an end.")
 
     def _arrive(self, call, woken_at):
         runner = copy_of(call)
         runner.token = f"token{next(self._ids)}"
         arrival = Arrival(call=runner, woken_at=woken_at, redelivered=woken_at is None)
-        verdict = self.decide(lambda board: arrive(board, arrival))
+        verdict = self.decide(lambda decision: arrive(decision, arrival))
         if isinstance(verdict, Started):
             self.starts.append(copy_of(verdict.call))
         elif getattr(verdict, "why", None):

@@ -22,8 +22,7 @@ from maintenance.commands.run import Run
 from maintenance.commands.status import ShowStatus
 from maintenance.commands.sweep import Sweep
 from maintenance.commands.why import Why
-from maintenance.exceptions import StoreUnavailableError
-from maintenance.oversight.operations import OperationError
+from maintenance.exceptions import OperationError, StoreUnavailableError
 from maintenance.values import first_line
 
 _SUBCOMMANDS = {

@@ -98,7 +98,7 @@ def _waits(evidence):
         if end and any(parking.at < drop.at < end for drop in evidence.drops_of[parking.attempt]):
             continue
         # A tick behind its twin opens no streak, nor does a rerun that gets its lease at once.
-        if end and parking.stage not in ("shadow", "granted"):
+        if end and parking.stage not in ("standby", "granted"):
             spans[parking.task].append((parking.at, end))
     return spans
 

@@ -1,0 +1,66 @@
+"""Threads for code that may hang, such as a mail server's client or a signal receiver."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from django.db import connections
+
+#: A fork waits for an errand only while that is younger than this.
+_FORK_WAIT_SECONDS = 2.0
+
+_running: set["BackgroundCall"] = set()
+
+
+class BackgroundCall:
+    """Starts at once."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = work
+        self._started_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="maintenance-alerts", daemon=True)
+        self._done = threading.Event()
+        _running.add(self)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            _running.discard(self)
+            raise
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._started_at
+
+    def wait(self, until_age: float) -> None:
+        self._done.wait(max(0, until_age - self.age))
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        finally:
+            try:
+                connections.close_all()
+            finally:
+                _running.discard(self)
+                self._done.set()
+
+
+def wait_for_all(seconds: float) -> None:
+    stop_at = time.monotonic() + seconds
+    while _running and time.monotonic() < stop_at:
+        time.sleep(0.01)
+
+
+def _let_young_calls_end() -> None:
+    """A lock that an errand holds would stay locked in the child. An old one waits on a socket."""
+    for errand in list(_running):
+        errand.wait(_FORK_WAIT_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_let_young_calls_end, after_in_child=_running.clear)

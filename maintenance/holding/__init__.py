@@ -1,1 +1,0 @@
-"""A run's possession of its leases, in or outside a worker."""

@@ -1,1 +1,0 @@
-"""What operators see and do, whatever the surface: status, its history, and their actions."""

@@ -1,0 +1,1 @@
+"""A run's life under a hold, in or outside a worker."""

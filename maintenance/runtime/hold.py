@@ -1,0 +1,158 @@
+"""What a body sees of its hold."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import connections
+from kombu.utils import json
+
+from maintenance.exceptions import LeaseLost, StepAside, StoreUnavailableError
+from maintenance.rules.limits import CURSOR_BYTES, LimitError
+from maintenance.rules.records import Call, Kind
+from maintenance.store import database, holds
+
+from .heartbeat import TAKEN, Renewal
+
+active: ContextVar["Hold | None"] = ContextVar("maintenance_hold", default=None)
+_KEEP: Any = object()
+
+
+def current_hold() -> "Hold":
+    """The hold that the calling code runs under."""
+    hold = next((link for link in chain(active.get()) if not link._ended), None)
+    if hold is None:
+        raise RuntimeError("current_hold() works only in a guarded task or a hold() block.")
+    return hold
+
+
+class Hold:
+    """One run's possession of its leases."""
+
+    def __init__(
+        self,
+        call: Call,
+        renewal: Renewal | None = None,
+        outer: "Hold | None" = None,
+        time_slice: float = 0,
+        stopping: Callable[[], bool] = lambda: False,
+        progress: "Hold | None" = None,
+    ) -> None:
+        #: Grows with every hold of a lease. Pass it to systems that can reject an older one.
+        self.fence = call.turn
+        self.leases = call.lease_set
+        self._call, self._renewal, self._outer = call, renewal, outer
+        self._slice_ends = time.monotonic() + time_slice
+        self._stopping = stopping
+        self._cursor: str | None = None
+        # Only a message can be a continuation, and only its cursor has to outlive this process.
+        self._cursor_known = self._inline = call.kind == Kind.INLINE
+        self._unsaved = self._ended = False
+        self._pid = os.getpid()
+        #: The hold whose cursor this one shares: a hold() block is part of the run around it.
+        self._progress = progress
+
+    @property
+    def cursor(self) -> Any:
+        """What this call last passed to `checkpoint`, or None."""
+        if self._progress:
+            return self._progress.cursor
+        self._catch_up_in_test()
+        while not self._cursor_known:
+            self._raise_if_lost()
+            try:
+                self._cursor, self._cursor_known = holds.read_cursor(self._call), True
+            except StoreUnavailableError:
+                time.sleep(0.2)  # guessing would repeat work; the hold's expiry ends the wait
+        return None if self._cursor is None else json.loads(self._cursor)
+
+    def checkpoint(self, cursor: Any = _KEEP) -> None:
+        """Record progress. The task may be parked here, to start again later with this cursor."""
+        self._raise_if_lost()
+        if self._progress:
+            self._progress.checkpoint(cursor)
+            return
+        text = None if cursor is _KEEP else _encoded(cursor)
+        if connection := database.open_transaction():
+            connection.on_commit(_CursorOnCommit(self, text))
+            return
+        self._catch_up_in_test()
+        self._store(text)
+        self._raise_if_lost()
+        self._step_aside_if_due()
+
+    def _store(self, text: str | None) -> None:
+        if text is not None:
+            self._cursor, self._cursor_known, self._unsaved = text, True, not self._inline
+        # With another database's transaction still open, SQLite might not take a second writer.
+        if self._renewal is None or database.open_transaction():
+            return
+        asked_at = time.monotonic()
+        # During an outage the work goes on, and a later checkpoint or the run's end stores it.
+        with suppress(StoreUnavailableError):
+            if holds.checkpoint(self._call, self._cursor if self._unsaved else None):
+                self._renewal.renewed(asked_at)
+                self._unsaved = False
+            else:
+                self._renewal.lose(TAKEN)
+
+    def _catch_up_in_test(self) -> None:
+        """A test case never commits, so stand in for it once the body's own block has ended."""
+        for connection in connections.all(initialized_only=True):
+            if connection.run_on_commit and not database.open_transaction():
+                for entry in list(connection.run_on_commit):
+                    if isinstance(entry[1], _CursorOnCommit) and entry[1].hold is self:
+                        connection.run_on_commit.remove(entry)
+                        entry[1]()
+
+    def _step_aside_if_due(self) -> None:
+        if self._inline:
+            return
+        if self._stopping():
+            raise StepAside
+        with suppress(StoreUnavailableError):
+            rivals = holds.rivals(self._call, slice_used=time.monotonic() >= self._slice_ends)
+            if rivals.paused or rivals.successor is not None:
+                raise StepAside(rivals.successor or "")
+
+    def _raise_if_lost(self) -> None:
+        if self._renewal and self._renewal.lost:
+            self._renewal.interrupt.disarm()
+            raise LeaseLost(self._renewal.lost)
+        if self._outer:
+            self._outer._raise_if_lost()
+
+    def _cursor_change(self) -> holds.CursorChange:
+        # An earlier attempt may have left a cursor that this one never asked for.
+        continued = not self._call.id.endswith(":0") or self._call.deferred_since is not None
+        exists = not self._inline and (continued or self._cursor is not None)
+        return holds.CursorChange(self._cursor if self._unsaved else None, exists)
+
+
+def chain(innermost: Hold | None) -> list[Hold]:
+    """The hold, and those it is nested in."""
+    return [innermost, *chain(innermost._outer)] if innermost else []
+
+
+@dataclass(eq=False)
+class _CursorOnCommit:
+    hold: Hold
+    text: str | None
+
+    def __call__(self) -> None:
+        self.hold._store(self.text)
+
+
+def _encoded(cursor: object) -> str:
+    try:
+        text: str = json.dumps(cursor, ensure_ascii=False, allow_nan=False)
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"A cursor must be JSON: {error}") from None
+    if size > CURSOR_BYTES:
+        raise LimitError(f"The cursor has {size:,} bytes; the limit is 64 KB per cursor.")
+    return text

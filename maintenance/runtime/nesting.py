@@ -1,0 +1,47 @@
+"""Finds the holds that code already runs under: its own process's, or its parent program's."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.records import Call, Kind
+from maintenance.store import holds
+
+from .hold import Hold, chain
+
+#: Names the holds that a program runs under, so that its own calls can re-enter them.
+HOLD_VARIABLE = "MAINTENANCE_HOLD"
+
+
+def environment(held: Hold) -> dict[str, str]:
+    """What a subprocess needs to run within this hold."""
+    owners = [link._call for link in chain(held) if link._call.leases]
+    return {HOLD_VARIABLE: ",".join(f"{call.id}/{call.token}" for call in owners)}
+
+
+def living(innermost: Hold | None) -> Hold | None:
+    """A copied context or a forked process can carry a hold past its end."""
+    for link in chain(innermost):
+        owners = [owner._call for owner in chain(link) if owner._renewal]
+        if not link._ended and (
+            link._pid == os.getpid() or all(_live_call(c.id, c.token) for c in owners)
+        ):
+            return link
+    return None
+
+
+def _live_call(call_id: str, token: str) -> Call | None:
+    with suppress(StoreUnavailableError):
+        return holds.live_hold(call_id, token)
+    return None
+
+
+def inherited() -> Hold | None:
+    """The live holds of the program that started this one. Ended ones count for nothing."""
+    outer = None
+    for reference in filter(None, os.environ.get(HOLD_VARIABLE, "").split(",")):
+        call_id, _, token = reference.partition("/")
+        if call := _live_call(call_id, token):
+            outer = Hold(replace(call, kind=Kind.INLINE), outer=outer)
+    return outer

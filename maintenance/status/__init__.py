@@ -1,0 +1,1 @@
+"""What operators see, whatever the surface. It only reads."""

@@ -1,0 +1,240 @@
+"""The one answer that the admin, the commands, the metrics and the alerts all show."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import Error, close_old_connections
+
+from maintenance.beat import schedules
+from maintenance.celery.discovery import guarded_tasks, import_problem
+from maintenance.conf import config
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules.queue import blocks, place
+from maintenance.rules.records import Block, Call, Pause, Scope, Stage
+from maintenance.rules.spec import Spec
+from maintenance.rules.states import RANK, Facts, Finding, State, findings
+from maintenance.store import database, registry, snapshot
+from maintenance.values import first_line, utc
+
+_TASK_MODULES = "(task modules)"
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    facts: Facts
+    findings: list[Finding]  # worst first
+
+    @property
+    def name(self) -> str:
+        return self.facts.spec.name
+
+    @property
+    def state(self) -> State:
+        return self.findings[0].state
+
+    @property
+    def severity(self) -> int:
+        return self.findings[0].severity
+
+    @property
+    def next_due_at(self) -> float | None:
+        return min((t.due_at for t in self.facts.timetables if t.due_at), default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class LeaseStatus:
+    name: str
+    slots: int
+    state: str  # held, expired, granted, paused or free
+    holders: list[Call]  # expired ones too
+    waiters: list[Call]  # the front of the queue, in the order they will go
+    waiting: int  # every call that waits for it
+    pauses: list[Pause]
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    now: float | None  # None if the database cannot be read; `error` then says why
+    tasks: list[TaskStatus]  # worst first
+    leases: list[LeaseStatus]
+    pauses: list[Pause]  # those in force
+    blocks: dict[str, Block | None]  # by call id: what stops each ready call
+    error: str = ""
+
+    @property
+    def severity(self) -> int:
+        return 3 if self.error else max((task.severity for task in self.tasks), default=0)
+
+    def task(self, name: str) -> TaskStatus | None:
+        return next((task for task in self.tasks if task.name == name), None)
+
+    def holders_under(self, pause: Pause) -> list[tuple[str, Call]]:
+        """By lease: the work that the pause lets finish."""
+        held = ((lease.name, call) for lease in self.leases for call in lease.holders)
+        return [(lease, call) for lease, call in held if pause.covers(call.task, (lease,))]
+
+    def as_json(self) -> dict[str, Any]:
+        now = self.now or 0
+        return {
+            **_present(now=_iso(self.now), error=self.error),
+            "tasks": [_task_json(task) for task in self.tasks],
+            "leases": [_lease_json(lease, now) for lease in self.leases],
+        }
+
+
+def read_status() -> Status:
+    """Every task's state, from the database alone. If that cannot be read, each is `unknown`."""
+    specs, errors = _local_specs()
+    try:
+        seen = snapshot.read(specs, config().defaults.max_wait)
+        _start_the_clocks(seen)
+        for task, timetables in schedules.timetables(seen.facts.keys(), seen.now).items():
+            seen.facts[task].timetables = timetables
+        for watch in schedules.awaiting_beat(seen.facts, seen.now):
+            seen.facts[watch.task].unscheduled_since[watch.name] = watch.watched_since or seen.now
+    except (StoreUnavailableError, Error) as error:
+        # So that the next look in a loop can connect again.
+        if not (database.open_transaction() or database.in_test_transaction()):
+            close_old_connections()
+        cause = first_line(error)
+        unknown = [Finding(State.UNKNOWN, detail=cause)]
+        tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs)]
+        return Status(None, tasks, [], [], {}, cause)
+
+    for name, problem in errors.items():
+        seen.facts[name].error = problem
+    tasks = [TaskStatus(f, findings(f, seen.pauses, seen.now)) for f in seen.facts.values()]
+    in_force = [pause for pause in seen.pauses if pause.ends_at > seen.now]
+    verdicts = blocks(seen.claims, config().slots_of, in_force, seen.now)
+    leases = _leases(seen, in_force, verdicts)
+    return Status(seen.now, sorted(tasks, key=_worst_first), leases, in_force, verdicts)
+
+
+def _local_specs() -> tuple[list[Spec], dict[str, str]]:
+    specs, errors = [], {}
+    for name, task in guarded_tasks().items():
+        try:
+            specs.append(task._guard()[0].spec)
+        except ImproperlyConfigured as error:
+            specs.append(Spec(name, config().defaults.max_wait))
+            errors[name] = str(error)
+    if problem := import_problem():
+        # The tasks on record still show, so that a bad deploy does not take the tools with it.
+        specs.append(Spec(_TASK_MODULES, config().defaults.max_wait))
+        errors[_TASK_MODULES] = f"loading them raised {problem}"
+    return specs, errors
+
+
+def _start_the_clocks(seen: snapshot.Snapshot) -> None:
+    """`stale_after` has to run from somewhere, also for a task that no worker has ever loaded."""
+    new = [f.spec for f in seen.facts.values() if f.spec.stale_after and not f.first_seen_at]
+    if new and not database.open_transaction():
+        with suppress(StoreUnavailableError):
+            registry.register(new)
+
+
+def _worst_first(task: TaskStatus) -> tuple[int, int, float, str]:
+    worst = task.findings[0]
+    age = 0 if worst.state == State.OK else worst.seconds or 0
+    return RANK[worst.state], -worst.severity, -age, task.name
+
+
+def _leases(
+    seen: snapshot.Snapshot, pauses: list[Pause], verdicts: dict[str, Block | None]
+) -> list[LeaseStatus]:
+    claims = defaultdict[str, list[Call]](list)
+    for call in sorted(seen.claims, key=place):
+        for lease in call.leases:
+            claims[lease].append(call)
+    waiting = Counter[str]()
+    for wait in (wait for facts in seen.facts.values() for wait in facts.waits):
+        for lease in wait.lease_set:
+            waiting[lease] += wait.calls
+    declared = (name for f in seen.facts.values() if f.spec.fixed for name in f.spec.leases)
+    paused = (pause.name for pause in pauses if pause.scope == Scope.LEASE)
+
+    def stands_aside(call: Call) -> tuple[bool, bool]:
+        block = verdicts.get(call.id)
+        return call.stage != Stage.GRANTED, call.stage == Stage.LAPSED or bool(
+            block and block.until
+        )
+
+    leases = []
+    for name in {*claims, *waiting, *declared, *paused}:
+        holders = [call for call in claims[name] if call.stage == Stage.RUNNING]
+        waiters = sorted((c for c in claims[name] if c.stage != Stage.RUNNING), key=stands_aside)
+        own = [p for p in pauses if p.scope != Scope.TASK and p.covers("", (name,))]
+        state = _lease_state(holders, waiters, own, seen.now)
+        count = max(waiting[name], len(waiters))
+        leases.append(
+            LeaseStatus(name, config().slots_of(name), state, holders, waiters, count, own)
+        )
+    return sorted(leases, key=lambda lease: (_LEASE_STATES.index(lease.state), lease.name))
+
+
+_LEASE_STATES = ("expired", "held", "granted", "paused", "free")
+
+
+def _lease_state(holders: list[Call], waiters: list[Call], pauses: list[Pause], now: float) -> str:
+    expired = any(holder.hold_expired(now) for holder in holders)
+    granted = any(waiter.stage == Stage.GRANTED for waiter in waiters)
+    holds = (expired, holders, granted, pauses, True)
+    return next(state for state, true in zip(_LEASE_STATES, holds, strict=True) if true)
+
+
+def _task_json(task: TaskStatus) -> dict[str, Any]:
+    facts, streak = task.facts, task.facts.streak
+    return _present(
+        task=task.name,
+        state=str(task.state),
+        deferred_since=streak and _iso(streak.since),
+        deferred_at=streak and _iso(streak.latest),
+        count=streak and streak.count,
+        reason=streak and streak.reason,
+        blocked_by=streak and streak.blocked_by,
+        last_success_at=_iso(facts.last_success_at),
+        next_due_at=_iso(task.next_due_at),
+        waiting_calls=sum(wait.calls for wait in facts.waits) or None,
+        max_wait=facts.spec.max_wait,
+    )
+
+
+def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
+    holders = [
+        _present(
+            task=call.task,
+            task_id=call.task_id,
+            fence=call.turn,
+            host=call.host,
+            pid=call.pid,
+            started_at=_iso(call.started_at),
+            expires_at=_iso(call.held_until),
+            expired=call.hold_expired(now),
+            checkpoint_at=_iso(call.checkpoint_at),
+        )
+        for call in lease.holders
+    ]
+    waiters = [
+        _present(task=call.task, stage=str(call.stage), deadline=_iso(call.deadline))
+        for call in lease.waiters
+    ]
+    return _present(
+        lease=lease.name,
+        state=lease.state,
+        slots=lease.slots,
+        holders=holders,
+        waiters=waiters,
+        waiting_calls=lease.waiting,
+        paused_until=_iso(max((pause.ends_at for pause in lease.pauses), default=None)),
+    )
+
+
+def _iso(moment: float | None) -> str | None:
+    return None if moment is None else utc(moment).isoformat()
+
+
+def _present(**fields: object) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value not in (None, "")}

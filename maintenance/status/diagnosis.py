@@ -1,0 +1,141 @@
+"""Why a task is in its state, in the words that the alert, the admin and `why` all use."""
+
+from collections.abc import Iterator
+
+from maintenance.rules.records import RELEASED, Call, Pause, Reason, Result, Scope, Stage
+from maintenance.rules.states import Finding, State, waits_of
+from maintenance.rules.window import window_from
+from maintenance.wording import duration, plural, printable
+
+from .current import LeaseStatus, Status, TaskStatus
+
+_MOST_LISTED = 3
+_REASONS: dict[str, str] = {
+    Reason.NO_WORKER: "It was woken, but no worker has taken it from its queue.",
+    Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content.",
+    Reason.UNKNOWN_TASK: "The worker that received its wake does not know this task.",
+    Reason.YIELDED: "It stepped aside at a checkpoint and will resume from there.",
+}
+
+
+def diagnose(status: Status, task: TaskStatus) -> list[str]:
+    """Plain sentences, the state first."""
+    sentences = [f"{task.name} {summary(task.findings[0])}."]
+    if status.now is not None:
+        sentences += _details(status, task, status.now)
+    return [printable(sentence) for sentence in sentences]
+
+
+def summary(finding: Finding) -> str:
+    """One finding, as the words that follow the task's name."""
+    age, limit = duration(finding.seconds or 0), duration(finding.limit or 0)
+    match finding.state:
+        case State.UNKNOWN:
+            return f"unknown: {finding.detail}"
+        case State.OVERDUE if finding.detail:
+            return f"overdue: no tick of `{finding.detail}` arrived, due {age} ago (limit {limit})"
+        case State.OVERDUE:
+            return f"overdue: no success for {age} (limit {limit})"
+        case State.FAILING:
+            how = "was" if finding.detail in (Result.LOST, RELEASED) else "raised"
+            return f"failing: its last run {how} {finding.detail} {age} ago"
+        case State.NEW:
+            return "new: it has not succeeded yet"
+        case State.OK:
+            return "ok"
+        case State.PAUSED if finding.seconds is not None:
+            return f"paused, with work waiting for {age} (limit {limit})"
+        case State.PAUSED:
+            return "paused"
+        case _:
+            return f"{finding.state} for {age} (limit {limit})"
+
+
+def describe_pause(pause: Pause, now: float) -> str:
+    what = {Scope.ALL: "Everything", Scope.TASK: "The task"}.get(Scope(pause.scope))
+    why = f": {pause.reason.rstrip('.')}" if pause.reason else ""
+    left = duration(pause.ends_at - now)
+    return f"{what or f'`{pause.name}`'} is paused by {pause.actor} for another {left}{why}."
+
+
+def describe_holder(lease: str, holder: Call, now: float) -> str:
+    where = f"{holder.task} on {holder.host}"
+    held_until = holder.held_until or now
+    if holder.hold_expired(now):
+        return f"The hold of `{lease}` by {where} expired {duration(now - held_until)} ago."
+    held_for = now - (holder.started_at or now)
+    parts = [
+        f"`{lease}` is held by {where} for {duration(held_for)}",
+        f"heartbeat {duration(now - held_until + holder.lease_ttl)} ago",
+        f"no checkpoint for {duration(now - holder.checkpoint_at)}" if holder.checkpoint_at else "",
+    ]
+    return ", ".join(filter(None, parts)) + "."
+
+
+def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
+    facts, worst = task.facts, task.findings[0]
+    if worst.lease_set and worst.lease_set != facts.spec.leases:
+        yield f"This concerns {', '.join(f'`{name}`' for name in worst.lease_set)}."
+    for state in (State.OVERDUE, State.FAILING, State.OVERRUNNING):
+        other = next((finding for finding in task.findings if finding.state == state), worst)
+        if other.state != worst.state:
+            yield f"Also {summary(other)}."
+    if facts.last_success_at:
+        yield f"Last success {duration(now - facts.last_success_at)} ago."
+    elif worst.state != State.NEW:
+        yield "No success on record."
+
+    waits = sorted(waits_of(facts), key=lambda wait: wait.since)
+    lease_set = worst.lease_set or (waits[0].lease_set if waits else ())
+    pauses = [p for p in status.pauses if p.covers(task.name, lease_set or facts.spec.leases)]
+    yield from (describe_pause(pause, now) for pause in pauses[:_MOST_LISTED])
+    leases = [lease for lease in status.leases if lease.name in lease_set]
+    holders = [(lease.name, holder) for lease in leases for holder in lease.holders]
+    yield from (describe_holder(name, holder, now) for name, holder in holders[:_MOST_LISTED])
+    if worst.state in (State.STARVED, State.OVERRUNNING):
+        ids = dict.fromkeys(holder.task_id for _, holder in holders[:_MOST_LISTED])
+        yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
+    if waits:
+        yield from _why_it_waits(task, leases, now)
+    if facts.streak:
+        yield from _earlier_blockers(task, {holder.task for _, holder in holders}, now)
+
+
+def _why_it_waits(task: TaskStatus, leases: list[LeaseStatus], now: float) -> Iterator[str]:
+    facts = task.facts
+    window = window_from(facts.spec.start_window)
+    if window and not window.is_open(now):
+        yield f"Its window opens in {duration(window.next_change(now) - now)}."
+    reason = facts.streak.reason if facts.streak else ""
+    if reason in _REASONS:
+        yield _REASONS[reason]
+    elif reason and reason not in set(Reason):
+        yield f"It deferred itself: {reason}."
+
+    calls = sum(wait.calls for wait in facts.waits)
+    if not calls:
+        yield "No call is queued: the last one gave up or expired, and nothing has run since."
+    elif calls > 1:
+        yield f"{plural(calls, 'call')} wait."
+    for lease in leases:
+        tasks = [waiter.task for waiter in lease.waiters]
+        if task.name in tasks and (ahead := tasks[: tasks.index(task.name)]):
+            names = list(dict.fromkeys(ahead))
+            more = " and others" if len(names) > _MOST_LISTED else ""
+            yield f"Ahead of it for `{lease.name}`: {', '.join(names[:_MOST_LISTED])}{more}."
+        own = next((waiter for waiter in lease.waiters if waiter.task == task.name), None)
+        if own and own.stage == Stage.GRANTED:
+            yield f"`{lease.name}` is granted to it, and its wake is on the way."
+
+
+def _earlier_blockers(task: TaskStatus, holding: set[str], now: float) -> Iterator[str]:
+    streak = task.facts.streak
+    costs = streak.costs_at(now) if streak else {}
+    present = (streak.blocked_by or streak.reason) if streak and streak.charged_from else None
+    earlier = [
+        name for name in costs if name not in holding and name != present and costs[name] >= 1
+    ]
+    worst = sorted(earlier, key=costs.__getitem__, reverse=True)[:_MOST_LISTED]
+    if worst:
+        listed = "; ".join(f"{name}, {duration(costs[name])}" for name in worst)
+        yield f"Earlier blocker{'s' if len(worst) > 1 else ''}: {listed}."

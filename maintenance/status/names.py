@@ -1,0 +1,59 @@
+"""Finds the task or lease that an operator means, or suggests one."""
+
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+
+from maintenance.exceptions import OperationError
+
+from .current import Status, TaskStatus
+
+_MOST_SUGGESTED = 3
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}")
+
+
+class UnknownNameError(OperationError):
+    def __init__(self, what: str, name: str, known: Collection[str]) -> None:
+        close = " or ".join(map(repr, suggestions(name, known)))
+        hint = f"Did you mean {close}?" if close else "`maintenance status` lists those that are."
+        super().__init__(f"No {what} {name!r} is known. {hint}")
+
+
+def find_task(status: Status, name: str) -> TaskStatus:
+    if task := status.task(name):
+        return task
+    # `backup` for `shop.tasks.backup`, if only one task can be meant.
+    short = [task for task in status.tasks if task.name.endswith(f".{name}")]
+    if len(short) == 1:
+        return short[0]
+    raise UnknownNameError("task", name, [task.name for task in status.tasks])
+
+
+def check_lease(status: Status, name: str) -> None:
+    """A lease is known if it is in use, or if a task declares it or a template that it fits."""
+    known = {lease.name for lease in status.leases}
+    if name not in known and ("*" in name or _PLACEHOLDER.search(name)):
+        raise OperationError(
+            f"{name!r} is a pattern, and only one lease can be named. For all of a task's "
+            "leases, name the task."
+        )
+    known.update(lease for task in status.tasks for lease in task.facts.spec.leases)
+    if name not in known and not any(_fits(name, template) for template in known):
+        raise UnknownNameError("lease", name, known)
+
+
+def suggestions(typed: str, known: Collection[str]) -> list[str]:
+    """Letter case is ignored, and `backup` finds `shop.tasks.backup`."""
+    by_spelling: dict[str, list[str]] = {}
+    for name in sorted(known):
+        for spelling in {name.casefold(), name.casefold().rpartition(".")[2]}:
+            by_spelling.setdefault(spelling, []).append(name)
+    wanted = typed.strip().casefold()
+    close = [wanted] if wanted in by_spelling else get_close_matches(wanted, by_spelling)
+    names = dict.fromkeys(name for spelling in close for name in by_spelling[spelling])
+    return list(names)[:_MOST_SUGGESTED]
+
+
+def _fits(name: str, template: str) -> bool:
+    literals = _PLACEHOLDER.split(template)
+    return len(literals) > 1 and bool(re.fullmatch(".+".join(map(re.escape, literals)), name))

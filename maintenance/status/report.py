@@ -1,0 +1,202 @@
+"""The streak report: how long each task waited over a range of time, and for whom."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import ceil
+from typing import Any, NamedTuple
+
+from maintenance.conf import config
+from maintenance.rules.records import Call, Result
+from maintenance.rules.states import Facts, waits_of
+from maintenance.store import history
+from maintenance.store.history import RunTotal, StreakSummary, Successes
+from maintenance.values import utc
+
+from .current import Status
+
+_TOP_BLOCKERS = 3
+
+
+class TaskLine(NamedTuple):
+    """Durations are seconds. A streak's wait is the longest that any of its work waited."""
+
+    task: str
+    streaks: int
+    open_streak: bool
+    median_wait: float | None
+    p95_wait: float | None
+    worst_wait: float | None
+    max_wait: float | None
+    over_max_wait: int  # streaks, each against the limit it had at the time
+    longest_gap: float | None  # without a success
+    runs: int
+    successes: int
+    failures: int  # lost runs too
+    top_blockers: dict[str, float]
+
+
+class LeaseLine(NamedTuple):
+    lease: str
+    slots: int
+    holds: int
+    held_for: float
+    utilisation: float  # 1 if every slot was held throughout
+
+
+class ActionLine(NamedTuple):
+    at: float
+    actor: str
+    action: str
+    scope: str
+    name: str
+    detail: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    since: float
+    until: float
+    tasks: list[TaskLine]  # worst wait against `max_wait` first
+    leases: list[LeaseLine]  # busiest first
+    actions: list[ActionLine]  # oldest first
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "since": utc(self.since).isoformat(),
+            "until": utc(self.until).isoformat(),
+            "tasks": [_json(line._asdict()) for line in self.tasks],
+            "leases": [_json(line._asdict()) for line in self.leases],
+            "actions": [{**a._asdict(), "at": utc(a.at).isoformat()} for a in self.actions],
+        }
+
+
+@dataclass(slots=True)
+class _Tally:
+    """One task's figures so far."""
+
+    waits: list[float] = field(default_factory=list)
+    max_wait: float | None = None
+    over_max_wait: int = 0
+    costs: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    results: Counter[str] = field(default_factory=Counter)
+
+
+def compile_report(status: Status, since: float, until: float) -> Report:
+    """`status` supplies what has not reached history yet: open streaks and present holds."""
+    now = status.now or until
+    facts = {task.name: task.facts for task in status.tasks}
+    tallies = defaultdict(_Tally, {name: _Tally() for name in facts})
+    open_streaks = {streak.task: streak for streak in _open_streaks(status, now, until)}
+    for streaks in (history.streaks(since, until), open_streaks.values()):
+        for task, wait, max_wait, costs in streaks:
+            tally = tallies[task]
+            tally.waits.append(wait)
+            tally.max_wait = max_wait
+            tally.over_max_wait += wait > max_wait
+            for blocker, seconds in costs.items():
+                tally.costs[blocker] += seconds
+
+    totals = history.run_totals(since, until)
+    for total in totals:
+        tallies[total.task].results[total.result] += total.runs
+    successes = history.successes(since, until)
+    tasks = [
+        _task_line(
+            name,
+            tally,
+            facts.get(name),
+            name in open_streaks,
+            _longest_gap(successes.get(name, Successes()), facts.get(name), since, until, now),
+        )
+        for name, tally in tallies.items()
+    ]
+    leases = _lease_lines([*totals, *_present_holds(status, since, until)], until - since)
+    actions = [ActionLine(*row) for row in history.actions(since, until)]
+    return Report(since, until, sorted(tasks, key=_worst_first), leases, actions)
+
+
+def _open_streaks(status: Status, now: float, until: float) -> Iterator[StreakSummary]:
+    for task in status.tasks:
+        if (streak := task.facts.streak) and streak.opened_at < until:
+            present = max((now - wait.since for wait in waits_of(task.facts)), default=0)
+            wait = max(streak.longest_wait, present)
+            yield StreakSummary(task.name, wait, streak.max_wait, streak.costs_at(now))
+
+
+def _present_holds(status: Status, since: float, until: float) -> Iterator[RunTotal]:
+    def seconds_in_range(holder: Call) -> float:
+        return min(until, holder.held_until or until) - max(since, holder.started_at or until)
+
+    for lease in status.leases:
+        for holder in lease.holders:
+            if (seconds := seconds_in_range(holder)) > 0:
+                yield RunTotal(holder.task, lease.name, "", runs=0, holds=1, seconds=seconds)
+
+
+def _longest_gap(
+    successes: Successes, facts: Facts | None, since: float, until: float, now: float
+) -> float | None:
+    """It runs from a success, even one before the range, to the next or to the range's end."""
+    start = successes.before
+    if facts and start is None:
+        if facts.last_success_at and facts.last_success_at <= since:  # pruned from history
+            start = facts.last_success_at
+        elif facts.first_seen_at:
+            start = max(facts.first_seen_at, since, now - config().keep_history)
+    gaps = [successes.longest_gap]
+    if start is not None:
+        gaps.append((successes.first or until) - start)
+    if facts and successes.last:  # a task that was forgotten owes no further success
+        gaps.append(until - successes.last)
+    return max((gap for gap in gaps if gap is not None and gap >= 0), default=None)
+
+
+def _task_line(
+    name: str, tally: _Tally, facts: Facts | None, is_open: bool, longest_gap: float | None
+) -> TaskLine:
+    waits, results = sorted(tally.waits), tally.results
+    return TaskLine(
+        task=name,
+        streaks=len(waits),
+        open_streak=is_open,
+        median_wait=statistics.median(waits) if waits else None,
+        p95_wait=waits[ceil(len(waits) * 95 / 100) - 1] if waits else None,
+        worst_wait=waits[-1] if waits else None,
+        max_wait=facts.spec.max_wait if facts else tally.max_wait,
+        over_max_wait=tally.over_max_wait,
+        longest_gap=longest_gap,
+        runs=results.total(),
+        successes=results[Result.SUCCEEDED],
+        failures=results[Result.FAILED] + results[Result.LOST],
+        top_blockers=dict((+Counter(tally.costs)).most_common(_TOP_BLOCKERS)),
+    )
+
+
+def _lease_lines(totals: list[RunTotal], length: float) -> list[LeaseLine]:
+    holds, held_for = Counter[str](), defaultdict[str, float](float)
+    for total in totals:
+        if total.lease:  # a run within another's hold took none
+            holds[total.lease] += total.holds
+            held_for[total.lease] += total.seconds
+    lines = [
+        LeaseLine(lease, slots, holds[lease], seconds, seconds / (length * slots))
+        for lease, seconds in held_for.items()
+        for slots in [config().slots_of(lease)]
+    ]
+    return sorted(lines, key=lambda line: (-line.utilisation, line.lease))
+
+
+def _worst_first(line: TaskLine) -> tuple[float, int, str]:
+    return -(line.worst_wait or 0) / (line.max_wait or 1), -line.failures, line.task
+
+
+def _json(values: dict[str, Any]) -> dict[str, Any]:
+    """Rounded, and without what does not apply."""
+    return {
+        name: _json(v) if isinstance(v, dict) else round(v, 4) if isinstance(v, float) else v
+        for name, v in values.items()
+        if v is not None
+    }

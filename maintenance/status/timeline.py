@@ -1,0 +1,281 @@
+"""Who held a lease over a stretch of time, and who waited meanwhile.
+
+The database sums runs into a fixed number of buckets for a fixed number of tasks, so the size of
+the answer does not depend on the number of runs. Each bucket keeps its exact first and last moment.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from django.db.models import Case, Count, F, Max, Min, Q, QuerySet, Sum, Value, When
+from django.db.models.functions import Floor, Greatest, StrIndex
+
+from maintenance import models
+from maintenance.conf import config
+from maintenance.rules.records import Pause, Result, Scope
+from maintenance.rules.states import State
+
+from .current import Status
+
+BUCKETS = 240
+NAMED_TASKS = 12
+#: The lane of all tasks that have none of their own. No task can have this name.
+OTHERS = ""
+_MOST_STREAKS = 200
+_MOST_PAUSES = 100
+_FAILED = Q(result__in=[str(Result.FAILED), str(Result.LOST)])
+
+
+class Held(NamedTuple):
+    """One run, or several too close together to be told apart."""
+
+    start: float
+    end: float
+    seconds: float  # of holding: less than `end - start` where there are gaps between its runs
+    runs: int = 1
+    failures: int = 0
+    ongoing: bool = False
+
+
+class Waited(NamedTuple):
+    """One wait or streak, or several too close together to be told apart."""
+
+    start: float
+    end: float
+    longest: float
+    limit: float
+    ongoing: bool = False
+
+    @property
+    def too_long(self) -> bool:
+        return self.longest > self.limit
+
+
+@dataclass(slots=True)
+class Lane:
+    task: str
+    holds: list[Held] = field(default_factory=list)
+    waits: list[Waited] = field(default_factory=list)
+    streaks: list[Waited] = field(default_factory=list)
+    runs: int = 0
+    failures: int = 0
+    held: float = 0
+    longest_wait: float = 0
+    #: The worst wait as a multiple of its `max_wait`.
+    strain: float = 0
+
+    def note_wait(self, seconds: float, limit: float) -> None:
+        self.longest_wait = max(self.longest_wait, seconds)
+        self.strain = max(self.strain, seconds / limit)
+
+
+class Timeline(NamedTuple):
+    start: float
+    end: float
+    lanes: list[Lane]  # those that waited too long first, `OTHERS` last
+    unnamed: int  # how many tasks share the lane `OTHERS`
+    pauses: list[Pause]
+
+
+def read_timeline(status: Status, lease: str, length: float) -> Timeline:
+    """The last `length` seconds of a lease, in four queries."""
+    assert status.now is not None
+    start, bucket = status.now - length, length / BUCKETS
+    limits = defaultdict[str, float](lambda: config().defaults.max_wait)
+    limits.update((task.name, task.facts.spec.max_wait) for task in status.tasks)
+    # A run that has ended since the status was read is still among its holders.
+    runs = models.Run.objects.filter(lease=lease, ended_at__gt=start, ended_at__lte=status.now)
+
+    lanes = _Lanes()
+    _add_present(lanes, status, lease, start, status.now)
+    _add_past_streaks(lanes, lease, start)
+    for task, count, failures, held, longest_wait in _totals(runs.values("task"), "task", start):
+        lane = lanes[task]
+        lane.runs, lane.failures, lane.held = lane.runs + count, failures, lane.held + held
+        lane.note_wait(longest_wait or 0, limits[task])
+
+    named = _most_telling(list(lanes.values()))
+    rest = [lane for task, lane in lanes.items() if task not in named]
+    if rest:
+        named[OTHERS] = _combined(rest)
+        limits[OTHERS] = max(limits[lane.task] for lane in rest)
+    _add_runs(named, runs, start, bucket, limits)
+    for lane in named.values():
+        lane.holds = list(_joined_holds(lane.holds, bucket))
+        lane.waits = list(_joined_waits(lane.waits, bucket))
+    return Timeline(start, status.now, list(named.values()), len(rest), _pauses(lease, start))
+
+
+class _Lanes(dict[str, Lane]):
+    def __missing__(self, task: str) -> Lane:
+        return self.setdefault(task, Lane(task))
+
+
+def _add_present(lanes: _Lanes, status: Status, lease: str, start: float, now: float) -> None:
+    for task in status.tasks:
+        for call in task.facts.holds:
+            if lease in call.leases and call.started_at:
+                lane, began = lanes[task.name], call.started_at
+                end = min(now, call.held_until or now)
+                held = max(0, end - max(start, began))
+                if end > start:
+                    lane.holds.append(Held(max(start, began), end, held, ongoing=end == now))
+                    lane.runs, lane.held = lane.runs + 1, lane.held + held
+                if call.waiting_since and began > start:
+                    waited = began - call.waiting_since
+                    lane.waits.append(Waited(call.waiting_since, began, waited, call.max_wait))
+                    lane.note_wait(waited, call.max_wait)
+        for state, seconds, limit, lease_set, _ in task.findings:
+            if state in (State.WAITING, State.PAUSED) and lease in lease_set and seconds and limit:
+                lanes[task.name].waits.append(Waited(now - seconds, now, seconds, limit, True))
+                lanes[task.name].note_wait(seconds, limit)
+        if (streak := task.facts.streak) and lease in streak.lease_set:
+            lane = lanes[task.name]
+            longest = max(streak.longest_wait, lane.longest_wait)
+            lane.streaks.append(Waited(streak.opened_at, now, longest, streak.max_wait, True))
+
+
+def _add_past_streaks(lanes: _Lanes, lease: str, start: float) -> None:
+    """The longest of them. They show the waits that ended without a run."""
+    streaks = (
+        models.PastStreak.objects.alias(found=StrIndex("lease_set", Value(json.dumps(lease))))
+        .filter(found__gt=0, ended_at__gt=start)
+        .order_by(F("opened_at") - F("ended_at"))
+        .values_list("task", "lease_set", "opened_at", "ended_at", "longest_wait", "max_wait")
+    )
+    for task, lease_set, opened_at, ended_at, longest, limit in streaks[:_MOST_STREAKS]:
+        if lease in json.loads(lease_set):
+            lanes[task].streaks.append(Waited(opened_at, ended_at, longest, limit))
+            lanes[task].note_wait(longest, limit)
+
+
+def _totals(groups: QuerySet[Any, Any], key: str, start: float, **more: Any) -> Iterable[Any]:
+    columns = {
+        "runs": Count("*"),
+        "failures": Count("task", filter=_FAILED),
+        "held": Sum(F("ended_at") - Greatest("started_at", start)),
+        "longest_wait": Max(F("started_at") - F("waiting_since"), filter=Q(started_at__gt=start)),
+        **more,
+    }
+    return list(groups.annotate(**columns).values_list(key, *columns))
+
+
+def _most_telling(lanes: list[Lane]) -> dict[str, Lane]:
+    """Half the lanes go to the worst waits, and the rest to those who held longest."""
+    by_wait = sorted(lanes, key=lambda lane: (-lane.strain, lane.task))
+    by_hold = sorted(lanes, key=lambda lane: (-lane.held, -lane.strain, lane.task))
+    waiters = [lane for lane in by_wait[: NAMED_TASKS // 2] if lane.strain]
+    chosen = list({lane.task: lane for lane in (*waiters, *by_hold)}.values())[:NAMED_TASKS]
+    chosen.sort(key=lambda lane: (-max(1, lane.strain), lane.task))
+    return {lane.task: lane for lane in chosen}
+
+
+def _combined(lanes: list[Lane]) -> Lane:
+    return Lane(
+        OTHERS,
+        holds=[held for lane in lanes for held in lane.holds],
+        waits=[waited for lane in lanes for waited in lane.waits],
+        runs=sum(lane.runs for lane in lanes),
+        failures=sum(lane.failures for lane in lanes),
+        held=sum(lane.held for lane in lanes),
+        longest_wait=max(lane.longest_wait for lane in lanes),
+        strain=max(lane.strain for lane in lanes),
+    )
+
+
+def _add_runs(
+    lanes: dict[str, Lane],
+    runs: QuerySet[models.Run],
+    start: float,
+    bucket: float,
+    limits: dict[str, float],
+) -> None:
+    tasks = list(lanes)
+    named = [When(task=task, then=number) for number, task in enumerate(tasks) if task != OTHERS]
+    groups = runs.values(
+        lane=Case(*named, default=len(named)), bucket=Floor((F("started_at") - start) / bucket)
+    )
+    edges = {
+        "began": Min("started_at"),
+        "ended": Max("ended_at"),
+        "since": Min("waiting_since"),
+        "until": Max("started_at", filter=Q(waiting_since__isnull=False)),
+    }
+    for number, count, failures, held, longest, began, ended, since, until in _totals(
+        groups, "lane", start, **edges
+    ):
+        if number < len(tasks):  # else its run was committed between the two queries
+            lane = lanes[tasks[number]]
+            lane.holds.append(Held(max(start, began), ended, held, count, failures))
+            # An acceptable wait too short to see would be drawn far wider than it was.
+            if (longest or 0) > min(bucket / 4, limits[lane.task]):
+                lane.waits.append(Waited(since, until, longest, limits[lane.task]))
+
+
+def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
+    """Overlapping holds become one, and so do neighbouring buckets that are about as busy."""
+
+    def blurred(held: Held) -> bool:
+        return held.runs > 1 or held.seconds < bucket / 2
+
+    last = None
+    for held in sorted(holds):
+        if last is None:
+            last = held
+        elif (
+            held.start - last.end < (bucket if blurred(held) and blurred(last) else 0)
+            and busy_quarters(held, bucket) == busy_quarters(last, bucket)
+            and bool(held.failures) == bool(last.failures)
+        ):
+            last = Held(
+                last.start,
+                max(last.end, held.end),
+                last.seconds + held.seconds,
+                last.runs + held.runs,
+                last.failures + held.failures,
+                last.ongoing or held.ongoing,
+            )
+        else:
+            yield last
+            last = held
+    if last:
+        yield last
+
+
+def busy_quarters(held: Held, least_length: float = 0) -> int:
+    """From 1 to 4: how much of its length the lease was really held."""
+    length = max(held.end - held.start, least_length)
+    return 4 if held.seconds >= length else 1 + int(4 * held.seconds / length)
+
+
+def _joined_waits(waits: list[Waited], bucket: float) -> Iterator[Waited]:
+    """A wait past its limit is joined only to one that it overlaps."""
+    last = None
+    for waited in sorted(waits):
+        if last is None:
+            last = waited
+        elif waited.too_long == last.too_long and waited.start - last.end < (
+            0 if waited.too_long else bucket / 2
+        ):
+            last = last._replace(
+                end=max(last.end, waited.end),
+                longest=max(last.longest, waited.longest),
+                limit=max(last, waited, key=lambda wait: wait.longest).limit,
+                ongoing=last.ongoing or waited.ongoing,
+            )
+        else:
+            yield last
+            last = waited
+    if last:
+        yield last
+
+
+def _pauses(lease: str, start: float) -> list[Pause]:
+    pauses = models.Pause.objects.filter(
+        Q(scope=str(Scope.ALL)) | Q(scope=str(Scope.LEASE), name=lease), ends_at__gt=start
+    )
+    rows = pauses.order_by("-ends_at").values_list(*Pause._fields)
+    return [Pause._make(row) for row in rows[:_MOST_PAUSES]]

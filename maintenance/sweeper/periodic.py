@@ -1,0 +1,45 @@
+"""Work that one sweeper does for all of them, now and then."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+from maintenance.alerts import outbox, review
+from maintenance.beat import schedules
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.store import database, pruning, sweeping
+
+logger = logging.getLogger("maintenance")
+
+#: By name: the seconds between two runs, and the work.
+STEPS: dict[str, tuple[float, Callable[[], object]]] = {
+    "schedules": (10, schedules.reconcile),
+    "alerts": (5, review.review),
+    "prune": (15, pruning.prune),
+}
+
+
+def run_due(due: Mapping[str, bool]) -> None:
+    """`due` says which are. A chore that it does not list has never run."""
+    outbox.collect()
+    for name, (every, work) in STEPS.items():
+        if due.get(name, True) and sweeping.win_step(name, every):
+            try:
+                work()
+            except StoreUnavailableError:
+                raise
+            except Exception:
+                logger.exception("The %s chore failed.", name)
+
+
+def run_all() -> None:
+    """Every chore, now. A failure is raised only after the others have run."""
+    failures = []
+    with database.main.kept_open():
+        for _, work in STEPS.values():
+            try:
+                work()
+            except Exception as error:
+                failures.append(error)
+    outbox.finish()
+    if failures:
+        raise failures[0]

@@ -1,1 +1,0 @@
-"""The Celery adapter: the task base class, and the gate that each message passes."""
