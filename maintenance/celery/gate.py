@@ -20,9 +20,8 @@ from maintenance.rules.arrivals import Arrival, Skipped, Started, Verdict
 from maintenance.rules.limits import storable
 from maintenance.rules.records import Call, Kind, Reason, Result
 from maintenance.runtime.guard import Guard
-from maintenance.runtime.heartbeat import Renewal
 from maintenance.runtime.hold import Hold
-from maintenance.runtime.run import Body, begin, ending_of, loss_unseen, release
+from maintenance.runtime.run import Body, Renewal, begin, ending_of, loss_unseen, release
 from maintenance.store import holds
 from maintenance.store.transactions import Decided
 

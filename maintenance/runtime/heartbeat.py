@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules.records import Call
-from maintenance.store import database, file_heartbeat, holds
+from maintenance.store import database, secondary_heartbeat
 
 from .interrupts import Interrupt
 from .native import original, start_thread
@@ -32,24 +31,27 @@ _THAW_SECONDS = 1.0
 class Renewal:
     """One hold, as its own process sees it. The local clock can only give it up early."""
 
-    def __init__(self, call: Call, asked_at: float) -> None:
-        self.call = call
+    def __init__(
+        self, token: str, lease_ttl: float, label: str, renew: Callable[[], bool], asked_at: float
+    ) -> None:
+        """`renew` extends the hold in the database, and says whether it was still ours."""
+        self.token, self.lease_ttl, self.label, self.renew = token, lease_ttl, label, renew
         self.interrupt = Interrupt()
         self.lost: str | None = None
         self.ending = False
-        self.pulse = file_heartbeat.path_of(database.django_connection(), call.token)
-        self.gap = min(call.lease_ttl / 3, _LONGEST_RENEWAL_GAP)
+        self.pulse = secondary_heartbeat.path_of(database.django_connection(), token)
+        self.gap = min(lease_ttl / 3, _LONGEST_RENEWAL_GAP)
         self.renewed(asked_at)
 
     def renewed(self, asked_at: float) -> None:
-        self.safe_until = asked_at + self.call.lease_ttl
+        self.safe_until = asked_at + self.lease_ttl
         self.renew_at = asked_at + self.gap
 
     def lose(self, cause: str) -> None:
         if self.lost is None:
             self.lost = cause
             if not self.ending:
-                logger.error("%r lost %r. %s", self.call.task, self.call.leases, cause)
+                logger.error("%s lost its lease. %s", self.label, cause)
             self.interrupt.fire(cause)
 
 
@@ -62,7 +64,7 @@ class _Heartbeat:
 
     def keep(self, renewal: Renewal) -> None:
         with self._lock:
-            self.renewals[renewal.call.token] = renewal
+            self.renewals[renewal.token] = renewal
             for name, step in (("renewer", self._renew), ("watchdog", self._watch)):
                 if name not in self._running:
                     self._running.add(name)
@@ -96,7 +98,7 @@ class _Heartbeat:
             asked_at = time.monotonic()
             if asked_at >= renewal.renew_at:
                 try:
-                    if holds.renew(renewal.call):
+                    if renewal.renew():
                         renewal.renewed(asked_at)
                     else:
                         renewal.lose(TAKEN)
@@ -112,11 +114,11 @@ class _Heartbeat:
             left = renewal.safe_until - now
             if left <= _TICK and now >= self._thawed_until:
                 renewal.lose(_UNRENEWED)
-            elif renewal.pulse and 0 < left < renewal.call.lease_ttl - 1.5 * renewal.gap:
+            elif renewal.pulse and 0 < left < renewal.lease_ttl - 1.5 * renewal.gap:
                 with suppress(OSError), self._lock:
-                    if renewal.call.token in self.renewals:
+                    if renewal.token in self.renewals:
                         renewal.pulse.touch()
-                        renewal.safe_until = now + renewal.call.lease_ttl
+                        renewal.safe_until = now + renewal.lease_ttl
 
 
 def keep(renewal: Renewal) -> None:
@@ -128,7 +130,7 @@ def keep(renewal: Renewal) -> None:
 def let_go(renewal: Renewal) -> None:
     heartbeat = _current()
     with heartbeat._lock:
-        heartbeat.renewals.pop(renewal.call.token, None)
+        heartbeat.renewals.pop(renewal.token, None)
     if renewal.pulse:
         with suppress(OSError):
             renewal.pulse.unlink()

@@ -35,10 +35,9 @@ from maintenance.store.transactions import Decided
 from maintenance.values import seconds
 
 from .guard import Guard
-from .heartbeat import Renewal
 from .hold import Hold, active, chain
 from .nesting import inherited, living
-from .run import Body, begin, ending_of, loss_unseen, release
+from .run import Body, Renewal, begin, ending_of, loss_unseen, release
 
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0

@@ -17,12 +17,18 @@ from maintenance.store import database, holds
 from maintenance.store.transactions import Decided, StoredMessage
 
 from . import heartbeat
-from .heartbeat import Renewal
 from .hold import Hold, active, chain
 
 logger = logging.getLogger("maintenance")
 
 _LONGEST_RELEASE_SECONDS = 600
+
+
+class Renewal(heartbeat.Renewal):
+    def __init__(self, call: Call, asked_at: float) -> None:
+        self.call = call
+        label = f"{call.task!r} on {call.leases!r}"
+        super().__init__(call.token, call.lease_ttl, label, lambda: holds.renew(call), asked_at)
 
 
 def begin(decided: Decided[Any], call: Call, asked_at: float) -> Renewal:

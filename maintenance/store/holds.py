@@ -13,7 +13,7 @@ from maintenance.rules.queue import successor
 from maintenance.rules.records import Call, Kind, Result, Stage
 from maintenance.rules.spec import Spec
 
-from . import database, file_heartbeat, registry
+from . import database, registry, secondary_heartbeat
 from .reading import Reader, calls_query, claims_query, pauses_query, results_query, twins_query
 from .rows import call_from
 from .session import Session
@@ -134,7 +134,8 @@ def live_hold(call_id: str, token: str) -> Call | None:
     def read(session: Session) -> Call | None:
         for call in map(call_from, session.rows(calls_query([call_id]))):
             if call.stage == Stage.RUNNING and call.token == token:
-                file_heartbeat.extend(session.connection, call)
+                alive = secondary_heartbeat.alive_until(session, call.token, call.lease_ttl)
+                call.held_until = max(call.held_until or 0, alive)
                 return None if call.hold_expired(session.now()) else call
         return None
 

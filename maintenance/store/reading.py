@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 
 from maintenance.rules.records import WAITING, Call, JobState, PastRun, Pause, Result, Stage, Streak
 
-from . import file_heartbeat
 from .rows import (
     CALL_COLUMNS,
     JOB_STATE_COLUMNS,
@@ -14,6 +13,7 @@ from .rows import (
     job_state_id,
     streak_from,
 )
+from .secondary_heartbeat import alive_until
 from .session import Session, Statement, marks
 
 WAITING_STAGES = ", ".join(f"'{stage}'" for stage in sorted(WAITING))
@@ -125,8 +125,8 @@ class Reader:
             latest = dict(self._session.select(sql + self._session.dialect.row_lock, *expired))
             for call in calls:
                 if call.id in latest:
-                    call.held_until = latest[call.id]
-                    file_heartbeat.extend(self._session.connection, call)
+                    alive = alive_until(self._session, call.token, call.lease_ttl)
+                    call.held_until = max(latest[call.id] or 0, alive)
         return calls
 
     def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:

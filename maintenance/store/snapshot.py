@@ -7,7 +7,7 @@ from maintenance.rules.records import CLAIMING, Call, Pause, Result, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Wait
 
-from . import database, file_heartbeat
+from . import database, secondary_heartbeat
 from .reading import WAITING_STAGES
 from .registry import spec_from
 from .rows import (
@@ -70,7 +70,8 @@ def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> 
     claims = [call_from(row) for row in session.select(sql)]
     for call in claims:
         if call.stage == Stage.RUNNING:
-            file_heartbeat.extend(session.connection, call)
+            alive = secondary_heartbeat.alive_until(session, call.token, call.lease_ttl)
+            call.held_until = max(call.held_until or 0, alive)
             of(call.task).holds.append(call)
 
     for row in session.select(f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate"):

@@ -18,7 +18,7 @@ from maintenance.rules.decision import Decision
 from maintenance.rules.records import Call, Stage
 from maintenance.rules.settling import conclude
 
-from . import database, file_heartbeat
+from . import database, secondary_heartbeat
 from .reading import ContentionError, Reader, opening_queries
 from .session import Session, Statement, marks
 from .writing import save
@@ -109,7 +109,7 @@ def _attempt(
             session.upsert("maintenance_lock", "id", rows, ())
         return _attempt(session, work, hint, locks)
     for run in decision.runs:
-        file_heartbeat.remove(session.connection, run.call.token)
+        secondary_heartbeat.remove(session, run.call.token)
     return Decided(value, decision)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from maintenance.rules.records import Call
+from .session import Session
 
 
 def path_of(connection: BaseDatabaseWrapper, token: str) -> Path | None:
@@ -18,13 +18,15 @@ def path_of(connection: BaseDatabaseWrapper, token: str) -> Path | None:
     return Path(f"{connection.settings_dict['NAME']}-hold-{token}")
 
 
-def extend(connection: BaseDatabaseWrapper, call: Call) -> None:
-    if path := path_of(connection, call.token):
+def alive_until(session: Session, token: str, lease_ttl: float) -> float:
+    """Until when the hold lasts by its secondary heartbeat, or 0 if it has none."""
+    if path := path_of(session.connection, token):
         with suppress(OSError):
-            call.held_until = max(call.held_until or 0, path.stat().st_mtime + call.lease_ttl)
+            return path.stat().st_mtime + lease_ttl
+    return 0
 
 
-def remove(connection: BaseDatabaseWrapper, token: str) -> None:
-    if path := path_of(connection, token):
+def remove(session: Session, token: str) -> None:
+    if path := path_of(session.connection, token):
         with suppress(OSError):
             path.unlink()
