@@ -25,5 +25,10 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def label(name: str) -> str:
+    """A printable name, in quotes if it has spaces at either end, which would not show."""
+    return printable(name if name == name.strip() else f'"{name}"')
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,14 +11,14 @@ from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 
 from maintenance.exceptions import OperationError, StoreUnavailableError
+from maintenance.links import page_url
 from maintenance.operations import actions, manual_runs
 from maintenance.rules.records import Pause, Scope
 from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import check_lease
 from maintenance.store.operations import Operator
-from maintenance.templatetags.maintenance_admin import label, page_url
-from maintenance.wording import duration, plural, printable
+from maintenance.wording import duration, label, plural, printable
 
 from .base import Page, StatusAdmin, name_in
 from .forms import ForgetForm, PauseForm, ReasonForm, RunForm

@@ -9,7 +9,7 @@ from django.utils.html import format_html_join
 
 from maintenance.rules.records import Pause
 from maintenance.status.timeline import OTHERS, Held, Lane, Timeline, Waited, busy_quarters
-from maintenance.templatetags.maintenance_admin import exact_time
+from maintenance.times import exact_time
 from maintenance.values import utc
 from maintenance.wording import duration, plural, printable
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from django import forms
 
-from maintenance.commands.times import positive_duration
 from maintenance.operations.actions import REASON_LENGTH
 from maintenance.rules.states import Timetable
+from maintenance.times import positive_duration
 from maintenance.wording import printable
 
 

@@ -1,17 +1,17 @@
 """The list of leases, and each one's page with its timeline."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.conf import config
 from maintenance.models import Action
-from maintenance.rules.records import Call, Reason, Scope, Stage
+from maintenance.rules.records import Scope
 from maintenance.rules.states import waits_of
 from maintenance.status.current import LeaseStatus, Status
+from maintenance.status.queues import queue_of
 from maintenance.status.timeline import read_timeline
-from maintenance.templatetags.maintenance_admin import label
+from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
 from .chart import PERIODS, draw
@@ -19,13 +19,6 @@ from .listing import Filter, Listing, filtered, searched
 from .log import latest_actions
 
 _MOST_WAITERS = 50
-
-
-class Waiter(NamedTuple):
-    position: int
-    call: Call
-    reason: str
-    blocked_by: str
 
 
 def lease_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
@@ -67,18 +60,6 @@ def lease_named(status: Status, name: str) -> LeaseStatus:
         name, config().slots_of(name), "paused" if pauses else "free", [], [], 0, pauses
     )
     return next((lease for lease in status.leases if lease.name == name), idle)
-
-
-def queue_of(status: Status, lease: LeaseStatus) -> list[Waiter]:
-    def why(call: Call) -> tuple[str, str]:
-        if call.stage == Stage.LAPSED:
-            return Reason.NO_WORKER, ""
-        if call.stage == Stage.GRANTED:
-            return "granted", ""
-        block = status.blocks.get(call.id)
-        return (block.reason, block.blocked_by) if block else ("next", "")
-
-    return [Waiter(place, call, *why(call)) for place, call in enumerate(lease.waiters, 1)]
 
 
 def _period_of_longest_wait(status: Status, lease: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.status.current import Status, TaskStatus
-from maintenance.templatetags.maintenance_admin import label
+from maintenance.wording import label
 
 from .base import StatusAdmin
 from .listing import Filter, Listing, filtered, searched

@@ -1,4 +1,4 @@
-"""One task: why it is in its state, where it stands in the queue, and its history."""
+"""One task: why it is in its state, its place in the queue, and its history."""
 
 import json
 from collections import Counter
@@ -10,12 +10,12 @@ from django.http import Http404, HttpRequest, HttpResponse
 
 from maintenance.models import Action, PastStreak, Run
 from maintenance.rules.records import Call, Scope
-from maintenance.status.current import LeaseStatus, Status, TaskStatus
+from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import diagnose
-from maintenance.templatetags.maintenance_admin import label
+from maintenance.status.queues import places_of
+from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
-from .leases import Waiter, queue_of
 from .log import latest_actions
 from .overview import leases_of
 
@@ -37,12 +37,6 @@ class Cost(NamedTuple):
     share: str  # of the worst blocker's total, in percent
 
 
-class Place(NamedTuple):
-    lease: LeaseStatus
-    waiter: Waiter
-    ahead: list[str]
-
-
 def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
     name = name_in(request)
     task = status.task(name)
@@ -54,6 +48,7 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         raise Http404("No guarded task has this name.")
     for streak in streaks.rows:
         streak.blockers = Counter(json.loads(streak.costs)).most_common()
+    places = places_of(status, name, status.leases)
     return admin.render(
         request,
         status,
@@ -65,7 +60,7 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         pause=next((p for p in status.pauses if (p.scope, p.name) == (Scope.TASK, name)), None),
         leases=task and leases_of(task)[:_MOST_LEASES],
         holds=_holds(task),
-        places=_places(status, name),
+        places=sorted(places, key=lambda place: place.waiter.call.deadline)[:_MOST_LEASES],
         costs=_costs(status, task, [dict(streak.blockers) for streak in streaks.rows]),
         streaks=streaks,
         runs=runs,
@@ -89,18 +84,6 @@ def _history(request: HttpRequest, parameter: str, rows: QuerySet[Any]) -> Histo
 def _holds(task: TaskStatus | None) -> list[tuple[str, Call]]:
     holds = sorted(task.facts.holds if task else (), key=lambda call: call.started_at or 0)
     return [(lease, call) for call in holds for lease in call.leases][:_MOST_LEASES]
-
-
-def _places(status: Status, task: str) -> list[Place]:
-    """Where its first call stands in the queue of each lease."""
-    places = []
-    for lease in status.leases:
-        tasks = [call.task for call in lease.waiters]
-        if task in tasks:
-            index = tasks.index(task)
-            ahead = list(dict.fromkeys(tasks[:index]))
-            places.append(Place(lease, queue_of(status, lease)[index], ahead))
-    return sorted(places, key=lambda place: place.waiter.call.deadline)[:_MOST_LEASES]
 
 
 def _costs(status: Status, task: TaskStatus | None, past: list[dict[str, float]]) -> list[Cost]:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from django.core.management.base import CommandError
 
+from maintenance import times
 from maintenance.exceptions import OperationError
 from maintenance.operations import actions
 from maintenance.rules.records import Pause, Scope
@@ -12,7 +13,6 @@ from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import UnknownNameError, check_lease, find_task, suggestions
 from maintenance.wording import duration, plural
 
-from . import times
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status
 
 _POLL_SECONDS = 0.5

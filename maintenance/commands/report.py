@@ -7,11 +7,11 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from maintenance import times
 from maintenance.conf import config
 from maintenance.status.report import ActionLine, LeaseLine, Report, TaskLine, compile_report
 from maintenance.wording import duration, printable
 
-from . import times
 from .base import Subcommand, readable_status
 
 _SECTIONS = {"tasks": TaskLine._fields, "leases": LeaseLine._fields, "actions": ActionLine._fields}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from django.core.management.base import CommandError
 
+from maintenance import times
 from maintenance.exceptions import Deferred, LeaseLost
 from maintenance.outcomes import DeferralOutcome
 from maintenance.rules.limits import NAME_LENGTH
@@ -18,7 +19,6 @@ from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import suggestions
 from maintenance.wording import duration, printable
 
-from . import times
 from .base import GAVE_UP, Subcommand
 from .program import Program
 

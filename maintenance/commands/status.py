@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 
+from maintenance import times
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.records import Call, Scope
 from maintenance.rules.states import State
@@ -11,7 +12,6 @@ from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_sta
 from maintenance.status.diagnosis import describe_pause
 from maintenance.wording import duration, plural
 
-from . import times
 from .base import Subcommand
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"

@@ -8,6 +8,7 @@ from maintenance.rules.window import window_from
 from maintenance.wording import duration, plural, printable
 
 from .current import LeaseStatus, Status, TaskStatus
+from .queues import places_of
 
 _MOST_LISTED = 3
 _REASONS: dict[str, str] = {
@@ -96,12 +97,14 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
         ids = dict.fromkeys(holder.task_id for _, holder in holders[:_MOST_LISTED])
         yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
     if waits:
-        yield from _why_it_waits(task, leases, now)
+        yield from _why_it_waits(status, task, leases, now)
     if facts.streak:
         yield from _earlier_blockers(task, {holder.task for _, holder in holders}, now)
 
 
-def _why_it_waits(task: TaskStatus, leases: list[LeaseStatus], now: float) -> Iterator[str]:
+def _why_it_waits(
+    status: Status, task: TaskStatus, leases: list[LeaseStatus], now: float
+) -> Iterator[str]:
     facts = task.facts
     window = window_from(facts.spec.start_window)
     if window and not window.is_open(now):
@@ -117,14 +120,11 @@ def _why_it_waits(task: TaskStatus, leases: list[LeaseStatus], now: float) -> It
         yield "No call is queued: the last one gave up or expired, and nothing has run since."
     elif calls > 1:
         yield f"{plural(calls, 'call')} wait."
-    for lease in leases:
-        tasks = [waiter.task for waiter in lease.waiters]
-        if task.name in tasks and (ahead := tasks[: tasks.index(task.name)]):
-            names = list(dict.fromkeys(ahead))
-            more = " and others" if len(names) > _MOST_LISTED else ""
-            yield f"Ahead of it for `{lease.name}`: {', '.join(names[:_MOST_LISTED])}{more}."
-        own = next((waiter for waiter in lease.waiters if waiter.task == task.name), None)
-        if own and own.stage == Stage.GRANTED:
+    for lease, waiter, ahead in places_of(status, task.name, leases):
+        if ahead:
+            more = " and others" if len(ahead) > _MOST_LISTED else ""
+            yield f"Ahead of it for `{lease.name}`: {', '.join(ahead[:_MOST_LISTED])}{more}."
+        if waiter.call.stage == Stage.GRANTED:
             yield f"`{lease.name}` is granted to it, and its wake is on the way."
 
 

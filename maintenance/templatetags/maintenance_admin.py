@@ -3,44 +3,28 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from urllib.parse import urlencode
 
 from django import template
-from django.http import HttpRequest
 from django.template import RequestContext
 from django.urls import NoReverseMatch, reverse
-from django.utils import timezone
 from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import mark_safe
 
 from maintenance import wording
+from maintenance.links import page_url
 from maintenance.rules.records import Call, Pause
 from maintenance.rules.states import Timetable
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus
+from maintenance.times import exact_time
 from maintenance.values import utc
 
 register = template.Library()
 register.filter(wording.duration)
+register.filter(wording.label)
 register.filter(wording.plural)
 register.filter(wording.printable)
 register.filter("has_expired", Call.hold_expired)
-
-
-def page_url(request: HttpRequest, page: str, **query: object) -> str:
-    """Names go in the query string, since no path can hold every name."""
-    path = reverse(f"admin:maintenance_{page}", current_app=request.current_app)
-    return f"{path}?{urlencode(query)}" if query else path
-
-
-def exact_time(moment: float) -> str:
-    return f"{utc(moment).astimezone(timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S %Z}"
-
-
-@register.filter
-def label(name: str) -> str:
-    """In quotes if it has spaces at either end, which would otherwise not show."""
-    return wording.printable(name if name == name.strip() else f'"{name}"')
 
 
 @register.filter
@@ -122,7 +106,7 @@ def describe_pause(context: RequestContext, pause: Pause) -> str:
 def _link(context: RequestContext, page: str, name: str) -> str:
     url = page_url(context.request, page, name=name)
     # A dotted name wraps at its dots, and keeps each part whole.
-    parts = format_html_join(mark_safe(".<wbr>"), "{}", zip(label(name).split(".")))
+    parts = format_html_join(mark_safe(".<wbr>"), "{}", zip(wording.label(name).split(".")))
     return format_html('<a class="name" href="{}">{}</a>', url, parts)
 
 

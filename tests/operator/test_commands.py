@@ -4,8 +4,8 @@ from argparse import ArgumentTypeError
 
 import pytest
 
+from maintenance import times
 from maintenance.celery import discovery
-from maintenance.commands import times
 from maintenance.models import Action
 from tests.contract.stage import streak
 from tests.operator.command_tools import maintenance

@@ -1,8 +1,8 @@
-"""Durations and moments as people type them, and as the commands print them."""
+"""Durations and moments as people type them, and as the commands and the admin show them."""
 
 from argparse import ArgumentTypeError
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
 from django.utils import timezone
@@ -62,9 +62,14 @@ def date_or_age(text: str) -> Moment:
     raise ArgumentTypeError(f"{text!r} is neither an age like 24h or 7d, nor a date like {_DATES}.")
 
 
-def local(moment: float) -> str:
-    there = datetime.fromtimestamp(moment, timezone.get_default_timezone())
+def local(moment: float, zone: tzinfo | None = None) -> str:
+    there = datetime.fromtimestamp(moment, zone or timezone.get_default_timezone())
     return f"{there:%Y-%m-%d %H:%M:%S %Z}"
+
+
+def exact_time(moment: float) -> str:
+    """The moment in the time zone of the present request."""
+    return local(moment, timezone.get_current_timezone())
 
 
 def relative(moment: float | None, now: float) -> str | None:
