@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from django.conf import settings
-from django.core.mail import get_connection, mail_admins
+from django.core import mail
 from django.utils.crypto import salted_hmac
 
 from maintenance.store.alerts import Text
@@ -48,8 +48,7 @@ class Target:
 
     def send(self, text: Text) -> None:
         if self.is_mail:
-            connection = get_connection(timeout=settings.EMAIL_TIMEOUT or _MAIL_TIMEOUT_SECONDS)
-            mail_admins(text.title, text.body, connection=connection)
+            _mail_admins(text)
             return
         with _unlogged():
             delivered = self._apprise().notify(
@@ -75,6 +74,25 @@ def targets_of(notify: Iterable[str]) -> list[Target]:
         address: Target(f"NOTIFY[{position}]", address) for position, address in enumerate(notify)
     }
     return list(labelled.values())
+
+
+def _mail_admins(text: Text) -> None:
+    """As Django's `mail_admins`, which from 6.1 has no supported way to set a timeout."""
+    mailers = getattr(mail, "mailers", None)
+    mailer: Any = mail.get_connection() if mailers is None else mailers.default
+    # SMTP waits for ever by default. The backend is a new instance, so no other mail is affected.
+    if getattr(mailer, "timeout", 0) is None:
+        mailer.timeout = _MAIL_TIMEOUT_SECONDS
+    admins: list[Any] = list(settings.ADMINS)
+    message = mail.EmailMessage(
+        subject=f"{settings.EMAIL_SUBJECT_PREFIX}{text.title}",
+        body=text.body,
+        from_email=settings.SERVER_EMAIL,
+        # Before Django 6.0 each admin is a name and an address.
+        to=[admin[1] if isinstance(admin, list | tuple) else admin for admin in admins],
+    )
+    if admins:
+        mailer.send_messages([message])
 
 
 @contextmanager
