@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed-$(notdir $(LOCK))
 COMPILE := uv pip compile --quiet --universal --no-header --no-annotate
 
-.PHONY: demo test lint chaos bench env lock
+.PHONY: demo test test-fast lint chaos bench env lock
 
 demo: env
 	@exec $(BIN)/python -m project.demo $(ARGS)
@@ -18,6 +18,11 @@ demo: env
 test: env
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadfile \
 		-m "not (servers or browser or promtool)" $(ARGS)
+
+# Only what runs in the test process. That is bound by the CPU, so one runner for each core.
+test-fast: env
+	$(BIN)/python -m pytest --numprocesses=auto --dist=worksteal tests/rules tests/contract \
+		tests/operator -m "not (site or servers or browser or promtool)" $(ARGS)
 
 lint: env
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@ import os
 import shutil
 from urllib.parse import urlsplit
 
+import celery
+import django
 import pytest
 from celery import Celery
 
@@ -26,7 +28,15 @@ default_app.set_default()
 
 def pytest_report_header():
     database, broker = urlsplit(environment.DATABASE_URL), urlsplit(environment.BROKER_URL)
-    return f"database: {database.scheme}, broker: {broker.scheme}"
+    versions = f"Django {django.__version__}, Celery {celery.__version__}"
+    return f"{versions}, database: {database.scheme}, broker: {broker.scheme}"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "new_site" in item.fixturenames or hasattr(item.module, "Site"):
+            item.add_marker("site")
 
 
 def pytest_runtest_setup(item):

@@ -3,9 +3,11 @@
 import os
 import tempfile
 import uuid
+from importlib.util import find_spec
 from pathlib import Path
 
 import dj_database_url
+import django
 
 # Several test runs may share one server.
 _name = f"maintenance_test_{uuid.uuid4().hex[:12]}"
@@ -15,7 +17,13 @@ if os.environ.get("DATABASE_URL", "").startswith(("postgres", "mysql")):
 else:
     # A file, because threads and second connections cannot share a database in memory.
     _file = str(Path(tempfile.gettempdir(), f"{_name}.sqlite3"))
-    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": _file, "TEST": {"NAME": _file}}
+    _database = {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": _file,
+        # No test here survives a power cut, so no commit need wait for the disk.
+        "OPTIONS": {"init_command": "PRAGMA synchronous = OFF"},
+        "TEST": {"NAME": _file},
+    }
 
 DATABASES = {"default": _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
@@ -30,6 +38,10 @@ INSTALLED_APPS = [
     "django_celery_beat",
     "maintenance",
 ]
+# It cannot be installed beside Django 6.1. Anywhere else its absence is an error, not a skip.
+if django.VERSION >= (6, 1) and not find_spec("django_celery_beat"):
+    INSTALLED_APPS.remove("django_celery_beat")
+
 MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",

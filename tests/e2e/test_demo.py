@@ -29,6 +29,7 @@ def database_url():
 
 @pytest.fixture
 def demo(tmp_path, database_url):
+    pytest.importorskip("django_celery_beat")
     env = os.environ | {"DATA_DIR": str(tmp_path), "DATABASE_URL": database_url, "MAKEFLAGS": ""}
     command = ["make", "--assume-old=env", "demo", f"VENV={sys.prefix}", "ARGS=--port=0"]
     demo = Process("demo", command, tmp_path / "output", cwd=environment.REPOSITORY, env=env)

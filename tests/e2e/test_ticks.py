@@ -2,8 +2,6 @@
 
 from itertools import pairwise
 
-from django_celery_beat.models import PeriodicTask
-
 from tests.e2e.steps import DAY, TASKS, drain_queue, lease_held, wait_for_streak, wait_until_ok
 
 
@@ -55,6 +53,8 @@ def test_daily_task_runs_when_the_lease_frees(site):
 
 
 def is_enabled(name):
+    from django_celery_beat.models import PeriodicTask
+
     return PeriodicTask.objects.get(name=name).enabled
 
 

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import unittest
+from importlib.util import find_spec
 from pathlib import Path
 
 from celery import signature, states
@@ -101,6 +103,8 @@ class Site:
         return worker
 
     def beat(self, *, scheduler=DATABASE_SCHEDULER, args=(), wait=True, settings=None, env=None):
+        if scheduler == DATABASE_SCHEDULER:
+            _skip_without_database_scheduler()
         name = f"beat{next(self._numbers)}"
         arguments = [
             *(*CELERY, "beat", "--loglevel=INFO", f"--scheduler={scheduler}"),
@@ -181,6 +185,7 @@ class Site:
 
     def schedule(self, task, every, **fields):
         """Add a `PeriodicTask` that is due now, and then every so many seconds."""
+        _skip_without_database_scheduler()
         self.call(actions.schedule, task, every, fields)
 
     def queue(self, name):
@@ -238,6 +243,11 @@ class Site:
     def describe(self):
         witnessed = self.witness.path.read_text().splitlines()[-30:]
         return "\n".join([*map(Process.describe, self.processes), "--- witness", *witnessed])
+
+
+def _skip_without_database_scheduler():
+    if not find_spec("django_celery_beat"):
+        raise unittest.SkipTest("django-celery-beat is not installed")
 
 
 _templates = {}

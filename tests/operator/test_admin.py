@@ -4,7 +4,6 @@ import re
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.models import PastStreak, Run
 from maintenance.status.current import read_status
@@ -26,8 +25,9 @@ def starved(stage):
 
 
 def schedule(task):
-    interval = IntervalSchedule.objects.create(every=4, period="hours")
-    return PeriodicTask.objects.create(name=f"{task} often", task=task, interval=interval)
+    beat = pytest.importorskip("django_celery_beat.models")
+    interval = beat.IntervalSchedule.objects.create(every=4, period="hours")
+    return beat.PeriodicTask.objects.create(name=f"{task} often", task=task, interval=interval)
 
 
 def test_streaks_are_listed_worst_first(starved, admin_client):

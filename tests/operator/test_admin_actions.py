@@ -2,7 +2,6 @@ import socket
 
 import pytest
 from django.db import connection
-from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.models import Action
 from maintenance.status.current import read_status
@@ -37,8 +36,11 @@ def record():
 
 
 def schedule(**fields):
-    interval = IntervalSchedule.objects.create(every=1, period="days")
-    return PeriodicTask.objects.create(name="nightly", task="dump", interval=interval, **fields)
+    beat = pytest.importorskip("django_celery_beat.models")
+    interval = beat.IntervalSchedule.objects.create(every=1, period="days")
+    return beat.PeriodicTask.objects.create(
+        name="nightly", task="dump", interval=interval, **fields
+    )
 
 
 @pytest.mark.parametrize(("page", "needed"), PERMISSIONS.items())

@@ -113,6 +113,8 @@ def test_a_listed_task_that_does_not_exist(app, settings):
     ],
 )
 def test_a_schedule_that_status_cannot_see(app, scheduler, options, seen):
+    if scheduler in (DATABASE_SCHEDULER, "django"):
+        pytest.importorskip("django_celery_beat")
     add_task(app, **options)
     app.conf.beat_scheduler = scheduler
     app.conf.beat_schedule = {name: {"task": name, "schedule": 60} for name in ("backup", "plain")}

@@ -5,6 +5,9 @@ from django.contrib import admin
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
+
+pytest.importorskip("django_celery_beat")
+
 from django_celery_beat.models import (
     ClockedSchedule,
     CrontabSchedule,

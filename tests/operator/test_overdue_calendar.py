@@ -4,6 +4,9 @@ from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
+
+pytest.importorskip("django_celery_beat")
+
 from django_celery_beat.tzcrontab import TzAwareCrontab
 
 from maintenance.beat import periodic_tasks
