@@ -3,7 +3,7 @@
 install_system_packages() {
     local package missing=()
     for package in build-essential chromium chromium-driver git libmariadb-dev \
-        pgbouncer pkg-config postgresql prometheus redis-server; do
+        mariadb-client pgbouncer pkg-config postgresql prometheus redis-server; do
         [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
             missing+=("$package")
     done
@@ -34,7 +34,8 @@ find_python() {
 install_environment() {
     local version=$1 venv=$2 lock=$3 python
     python=$(find_python "$version")
-    make env PYTHON="$python" VENV="$venv" LOCK="$lock"
+    # Whatever an earlier run left, the versions are the lock's.
+    make --always-make env PYTHON="$python" VENV="$venv" LOCK="$lock"
     "$venv/bin/python" -m pip install --quiet --no-deps --requirement requirements/mysql.txt
     "$venv/bin/python" -m pip check
 }
