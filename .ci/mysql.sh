@@ -22,6 +22,8 @@ start_mysql() {
         "$MYSQL_PREFIX/bin/mysqld" --no-defaults --user="$(id --user --name)"
         --datadir="$mysql_folder/data" --log-error="$mysql_folder/log"
         --skip-log-bin --innodb-flush-log-at-trx-commit=0 --innodb-flush-method=nosync
+        # MySQL's own default. This build was compiled with utf8mb3.
+        --character-set-server=utf8mb4 --collation-server=utf8mb4_0900_ai_ci
     )
     if "${server[@]}" --initialize-insecure; then
         "${server[@]}" --bind-address=127.0.0.1 --port="$port" --mysqlx=OFF \
