@@ -18,6 +18,7 @@ from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import check_lease
 from maintenance.store.operations import Operator
+from maintenance.sweeper import clocks
 from maintenance.wording import duration, label, plural, printable
 
 from .base import Page, StatusAdmin, name_in
@@ -92,9 +93,9 @@ def _confirm(
 
 @_action("run_task")
 def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    timetables = _task(status, name).facts.timetables
+    schedules = _task(status, name).facts.schedules
     needs_arguments = not manual_runs.takes(manual_runs.sendable(name))
-    if needs_arguments and not timetables:
+    if needs_arguments and not schedules:
         raise OperationError("This task needs arguments, and has no schedule to take them from.")
 
     def perform(values: dict[str, Any], by: Operator) -> str:
@@ -110,7 +111,7 @@ def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Propos
                 "pause or window to allow it. The schedule is not affected."
             )
         ],
-        form=RunForm(_data(request), timetables, needs_arguments=needs_arguments),
+        form=RunForm(_data(request), schedules, needs_arguments=needs_arguments),
         perform=perform,
     )
 
@@ -210,7 +211,9 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
         if lease := values.get("lease"):
             actions.forget_lease(name, lease, by)
             return f"Forgot what was on record against {label(name)} on {label(lease)}."
-        return f"Forgot {label(name)}, and dropped {plural(actions.forget(name, by), 'call')}."
+        dropped = actions.forget(name, by)
+        clocks.start()
+        return f"Forgot {label(name)}, and dropped {plural(dropped, 'call')}."
 
     return Proposal(
         title=f"Forget {label(name)}",

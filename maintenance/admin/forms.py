@@ -6,7 +6,7 @@ from typing import Any
 from django import forms
 
 from maintenance.operations.actions import REASON_LENGTH
-from maintenance.rules.states import Timetable
+from maintenance.rules.schedules import Schedule
 from maintenance.times import positive_duration
 from maintenance.wording import printable
 
@@ -51,11 +51,11 @@ class ForgetForm(ReasonForm):
 class RunForm(ReasonForm):
     field_order = ("schedule", "reason")
 
-    def __init__(self, data: Any, timetables: list[Timetable], *, needs_arguments: bool) -> None:
+    def __init__(self, data: Any, schedules: list[Schedule], *, needs_arguments: bool) -> None:
         super().__init__(data)
-        if not timetables:
+        if not schedules:
             return
-        choices = [(str(t.id), printable(f"{t.name} ({t.description})")) for t in timetables]
+        choices = [(str(s.id), printable(f"{s.name} ({s.description})")) for s in schedules]
         if not needs_arguments:
             choices.append(("", "No schedule: no arguments, the task's own queue"))
         self.fields["schedule"] = forms.TypedChoiceField(
@@ -64,7 +64,7 @@ class RunForm(ReasonForm):
             coerce=int,
             empty_value=None,
             required=needs_arguments,
-            initial=next((t.id for t in timetables if t.enabled), timetables[0].id),
+            initial=next((s.id for s in schedules if s.enabled), schedules[0].id),
             help_text="The call takes this schedule's arguments, queue and headers.",
         )
         self.order_fields(self.field_order)

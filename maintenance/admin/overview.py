@@ -53,13 +53,13 @@ def _listing(
 
 
 def _schedule(task: TaskStatus) -> list[str]:
-    timetables = task.facts.timetables
-    if not timetables:
+    schedules = task.facts.schedules
+    if not schedules:
         return ["none"]
-    return ["enabled" if any(timetable.enabled for timetable in timetables) else "disabled"]
+    return ["enabled" if any(schedule.enabled for schedule in schedules) else "disabled"]
 
 
 def _texts(task: TaskStatus) -> list[str]:
-    schedules = (timetable.name for timetable in task.facts.timetables)
+    schedules = (schedule.name for schedule in task.facts.schedules)
     blocker = task.facts.streak.blocked_by if task.facts.streak else ""
     return [task.name, blocker, *leases_of(task), *schedules]

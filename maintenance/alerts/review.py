@@ -12,6 +12,7 @@ from maintenance.signals import task_alert
 from maintenance.status.current import Status, TaskStatus, read_status
 from maintenance.store import alerts, registry
 from maintenance.store.alerts import Stored, Text
+from maintenance.sweeper import clocks
 
 from . import outbox
 from .alert import ALL_TASKS, Alert, compose
@@ -41,6 +42,10 @@ def _changes() -> Iterator[Alert]:
     # Alarms first. A sweeper whose status is out of date then also holds an old version, and loses.
     now, stored = alerts.read_alarms()
     status = read_status()
+    if any(task.severity and task.facts.on_estimate for task in status.tasks):
+        # Lateness that rests on an estimated start may vanish once the real one is stored.
+        clocks.start()
+        status = read_status()
     keys = [target.key for target in targets_of(config().notify)]
     for name, severity, task in _severities(status, stored):
         old, version = stored.get(name, Stored())

@@ -1,10 +1,12 @@
 """Reads django-celery-beat's tables, with the meaning that beat itself gives them."""
 
+import json
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from celery import Celery, current_app
 from celery.schedules import crontab, crontab_parser, solar
@@ -12,10 +14,15 @@ from django.apps import apps
 from django.conf import settings
 from django.db import router
 from django.db.models import CharField, ExpressionWrapper, F
+from django.http import HttpRequest
+from django.urls import NoReverseMatch, reverse
 from kombu.utils.imports import symbol_by_name
 
+from maintenance.celery import apps as celery_apps
+from maintenance.celery.incoming import SCHEDULE_HEADER, TICK_HEADER
+from maintenance.exceptions import OperationError
 from maintenance.options import stored_window
-from maintenance.rules.schedules import Calendar, Timing
+from maintenance.rules.schedules import Calendar, Schedule
 from maintenance.rules.window import window_from
 from maintenance.values import utc
 from maintenance.wording import plural
@@ -27,6 +34,7 @@ _COLUMNS = (
     *(f"crontab__{field}" for field in _CRON_FIELDS),
     *("solar__event", "solar__latitude", "solar__longitude", "clocked__clocked_time"),
 )
+_ROUTING = ("queue", "exchange", "routing_key", "priority")
 #: What beat would meet too: a missing `ephem`, an unknown zone, a value no form has checked.
 _UNREADABLE = (
     ImportError,
@@ -38,26 +46,12 @@ _UNREADABLE = (
 )
 
 
-class Entry(NamedTuple):
-    """A `PeriodicTask`."""
-
-    id: int
-    name: str
-    task: str
-    enabled: bool
-    one_off: bool
-    description: str
-    timing: Timing | None  # None if it cannot be read; `description` then says why
-    sent_at: float | None  # when beat last sent it, whether or not that reached a worker
-    changed_at: float  # where beat counts from until it has sent it
-
-
 def installed() -> bool:
     return apps.is_installed("django_celery_beat")
 
 
 def drive(app: Celery) -> bool:
-    """Whether they are what this app's beat goes by."""
+    """Whether this app's beat takes its schedules from these tables."""
     if not installed():
         return False
     database_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
@@ -72,51 +66,89 @@ def model(name: str) -> Any:
     return apps.get_model("django_celery_beat", name)
 
 
-def everything() -> Any:
+def _rows() -> Any:
     # A replica that lags would show a new schedule as a deleted one.
     periodic_task = model("PeriodicTask")
     return periodic_task.objects.using(router.db_for_write(periodic_task))
 
 
-def read(tasks: Collection[str]) -> list[Entry]:
+def read(tasks: Collection[str]) -> list[Schedule]:
     """The schedules of these tasks, in one query."""
     wanted = set(tasks)
     # As text, because the field raises for the whole query at one zone that it does not know.
     zone = ExpressionWrapper(F("crontab__timezone"), output_field=CharField())
-    rows = everything().filter(task__in=wanted).order_by("name").values(*_COLUMNS, zone=zone)
+    rows = _rows().filter(task__in=wanted).order_by("name").values(*_COLUMNS, zone=zone)
     zone_aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
     # MySQL also matches another letter case.
-    return [_entry(row, zone_aware=zone_aware) for row in rows if row["task"] in wanted]
+    return [_schedule(row, zone_aware=zone_aware) for row in rows if row["task"] in wanted]
 
 
-def _entry(row: dict[str, Any], *, zone_aware: bool) -> Entry:
+def without_a_row(tasks: Collection[str], schedules: list[Schedule]) -> dict[str, str]:
+    """By name, the task of each `beat_schedule` entry that beat should have made a row for."""
+    present = {(schedule.name, schedule.task) for schedule in schedules}
+    return {
+        name: entry["task"]
+        for app in celery_apps.loaded()
+        if app.conf.beat_schedule and drive(app)
+        for name, entry in app.conf.beat_schedule.items()
+        if entry.get("task") in tasks and (name, entry["task"]) not in present
+    }
+
+
+def disabled() -> set[tuple[str, str]]:
+    """The task and name of each disabled schedule."""
+    return set(_rows().filter(enabled=False).values_list("task", "name"))
+
+
+def call_of(task: str, schedule_id: int) -> tuple[str, list[Any], dict[str, Any], dict[str, Any]]:
+    """A schedule's name, and the args, kwargs and options that send its call but not as a tick."""
+    row = _rows().filter(pk=schedule_id).first()
+    if row is None or row.task != task:
+        raise OperationError("That schedule no longer sends this task.")
+    try:
+        args = list(json.loads(row.args or "[]"))
+        kwargs = dict(json.loads(row.kwargs or "{}"))
+        headers = dict(json.loads(row.headers or "{}"))
+    except (TypeError, ValueError):
+        raise OperationError("The arguments or headers of that schedule cannot be read.") from None
+    for header in (SCHEDULE_HEADER, TICK_HEADER):
+        headers.pop(header, None)
+    routing = {key: value for key in _ROUTING if (value := getattr(row, key)) not in (None, "")}
+    return row.name, args, kwargs, {**routing, "headers": headers}
+
+
+def admin_url(request: HttpRequest, schedule: Schedule) -> str | None:
+    """None if this admin site, or this user, has no page for the schedule."""
+    permissions = (f"django_celery_beat.{verb}_periodictask" for verb in ("view", "change"))
+    if any(map(request.user.has_perm, permissions)):
+        with suppress(NoReverseMatch):
+            view = "admin:django_celery_beat_periodictask_change"
+            return reverse(view, args=[schedule.id], current_app=request.current_app)
+    return None
+
+
+def _schedule(row: dict[str, Any], *, zone_aware: bool) -> Schedule:
     if not zone_aware:
         row["zone"] = str(current_app.conf.timezone or "UTC")
     try:
-        description, rhythm = _rhythm(row)
-        starts_at, expires_at = _moment(row["start_time"]), _moment(row["expires"])
-        timing = Timing(
-            **rhythm, starts_at=starts_at, expires_at=expires_at, one_off=row["one_off"]
-        )
+        description, timing = _timing(row)
+        timing.update(starts_at=_moment(row["start_time"]), expires_at=_moment(row["expires"]))
     except _UNREADABLE as error:
-        description, timing = f"the schedule `{row['name']}` cannot be read: {error}", None
+        description = f"the schedule `{row['name']}` cannot be read: {error}"
+        timing = {"error": description}
     sent, changed = row["last_run_at"], row["date_changed"]
-    return Entry(
-        id=row["id"],
-        name=row["name"],
-        task=row["task"],
-        enabled=row["enabled"],
-        one_off=row["one_off"],
+    return Schedule(
+        **{field: row[field] for field in ("id", "name", "task", "enabled", "one_off")},
+        **timing,
         description=description,
-        timing=timing,
         sent_at=sent.timestamp() if sent and zone_aware else _moment(sent),
         # Without USE_TZ, Django writes it as local time, and beat reads it as UTC.
         changed_at=max(changed.timestamp(), _moment(changed) or 0),
     )
 
 
-def _rhythm(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """In beat's order of precedence."""
+def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A description, and the `Schedule` field that says when. The order of precedence is beat's."""
     if (every := row["interval__every"]) is not None:
         period = row["interval__period"]
         seconds = timedelta(**{period: every}).total_seconds()

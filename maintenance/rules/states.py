@@ -7,6 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from .records import Call, JobState, Pause, Result, Streak
+from .schedules import Schedule
 from .spec import Spec
 from .window import Window, window_from
 
@@ -46,17 +47,6 @@ class Wait(NamedTuple):
     calls: int  # none if the work was turned away
 
 
-class Timetable(NamedTuple):
-    """A `PeriodicTask`, and when its next tick is owed."""
-
-    id: int
-    name: str
-    description: str
-    enabled: bool
-    due_at: float | None = None
-    error: str = ""
-
-
 @dataclass(slots=True)
 class Facts:
     spec: Spec
@@ -66,9 +56,12 @@ class Facts:
     waits: list[Wait] = field(default_factory=list)
     holds: list[Call] = field(default_factory=list)
     job_states: list[JobState] = field(default_factory=list)
-    timetables: list[Timetable] = field(default_factory=list)
+    schedules: list[Schedule] = field(default_factory=list)
     #: By name: `beat_schedule` entries that no beat has turned into a `PeriodicTask`.
     unscheduled_since: dict[str, float] = field(default_factory=dict)
+    #: Stands in for `first_seen_at` until the task is registered.
+    deployed_at: float | None = None
+    on_estimate: bool = False  # its lateness counts from a start that is not stored yet
     error: str = ""
 
 
@@ -98,7 +91,7 @@ def findings(facts: Facts, pauses: Sequence[Pause], now: float) -> list[Finding]
         if facts.last_success_at
         else Finding(State.NEW),
     ]
-    errors = [facts.error, *(timetable.error for timetable in facts.timetables)]
+    errors = [facts.error, *(schedule.error for schedule in facts.schedules if schedule.enabled)]
     found += [Finding(State.UNKNOWN, detail=error) for error in errors if error]
     return sorted(found, key=lambda f: (RANK[f.state], -f.severity, -(f.seconds or 0)))
 
@@ -159,13 +152,13 @@ def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Find
 
 def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
     spec = facts.spec
-    owed = {timetable.name: timetable.due_at for timetable in facts.timetables}
+    owed = {schedule.name: schedule.due_at for schedule in facts.schedules}
     for name, due_at in (owed | facts.unscheduled_since).items():
         if due_at is not None and now - due_at > spec.max_wait:
             yield Finding(State.OVERDUE, now - due_at, spec.max_wait, (), name)
     if spec.stale_after:
         successes = {job_state.lease_set: job_state.succeeded_at for job_state in facts.job_states}
-        successes[()] = facts.last_success_at or facts.first_seen_at
+        successes[()] = facts.last_success_at or facts.first_seen_at or facts.deployed_at
         for lease_set, moment in successes.items():
             if moment is not None and now - moment > spec.stale_after:
                 yield Finding(State.OVERDUE, now - moment, spec.stale_after, lease_set)

@@ -1,14 +1,12 @@
 """The one answer that the admin, the commands, the metrics and the alerts all show."""
 
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, close_old_connections
 
-from maintenance.beat import schedules
 from maintenance.celery.discovery import guarded_tasks, import_problem
 from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
@@ -16,8 +14,10 @@ from maintenance.rules.queue import blocks, place
 from maintenance.rules.records import Block, Call, Pause, Scope, Stage
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
-from maintenance.store import database, registry, snapshot
+from maintenance.store import database, snapshot
 from maintenance.values import first_line, utc
+
+from .lateness import add_due_times
 
 _TASK_MODULES = "(task modules)"
 
@@ -41,7 +41,7 @@ class TaskStatus:
 
     @property
     def next_due_at(self) -> float | None:
-        return min((t.due_at for t in self.facts.timetables if t.due_at), default=None)
+        return min((s.due_at for s in self.facts.schedules if s.due_at), default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,16 +87,12 @@ class Status:
 
 def read_status() -> Status:
     """Every task's state, from the database alone. If that cannot be read, each is `unknown`."""
-    specs, errors = _local_specs()
+    specs, errors = local_specs()
     try:
         seen = snapshot.read(specs, config().defaults.max_wait)
-        _start_the_clocks(seen)
-        for task, timetables in schedules.timetables(seen.facts.keys(), seen.now).items():
-            seen.facts[task].timetables = timetables
-        for watch in schedules.awaiting_beat(seen.facts, seen.now):
-            seen.facts[watch.task].unscheduled_since[watch.name] = watch.watched_since or seen.now
+        add_due_times(seen.facts, seen.now)
     except (StoreUnavailableError, Error) as error:
-        # So that the next look in a loop can connect again.
+        # Drop a broken connection, so that a caller that polls can connect again.
         if not (database.open_transaction() or database.in_test_transaction()):
             close_old_connections()
         cause = first_line(error)
@@ -113,7 +109,8 @@ def read_status() -> Status:
     return Status(seen.now, sorted(tasks, key=_worst_first), leases, in_force, verdicts)
 
 
-def _local_specs() -> tuple[list[Spec], dict[str, str]]:
+def local_specs() -> tuple[list[Spec], dict[str, str]]:
+    """The guarded tasks in this process's code, and by name what is wrong with any of them."""
     specs, errors = [], {}
     for name, task in guarded_tasks().items():
         try:
@@ -126,14 +123,6 @@ def _local_specs() -> tuple[list[Spec], dict[str, str]]:
         specs.append(Spec(_TASK_MODULES, config().defaults.max_wait))
         errors[_TASK_MODULES] = f"loading them raised {problem}"
     return specs, errors
-
-
-def _start_the_clocks(seen: snapshot.Snapshot) -> None:
-    """`stale_after` has to run from somewhere, also for a task that no worker has ever loaded."""
-    new = [f.spec for f in seen.facts.values() if f.spec.stale_after and not f.first_seen_at]
-    if new and not database.open_transaction():
-        with suppress(StoreUnavailableError):
-            registry.register(new)
 
 
 def _worst_first(task: TaskStatus) -> tuple[int, int, float, str]:
@@ -156,7 +145,8 @@ def _leases(
     declared = (name for f in seen.facts.values() if f.spec.fixed for name in f.spec.leases)
     paused = (pause.name for pause in pauses if pause.scope == Scope.LEASE)
 
-    def stands_aside(call: Call) -> tuple[bool, bool]:
+    def queue_order(call: Call) -> tuple[bool, bool]:
+        """Granted calls go first, and calls that cannot start yet go last."""
         block = verdicts.get(call.id)
         return call.stage != Stage.GRANTED, call.stage == Stage.LAPSED or bool(
             block and block.until
@@ -165,7 +155,7 @@ def _leases(
     leases = []
     for name in {*claims, *waiting, *declared, *paused}:
         holders = [call for call in claims[name] if call.stage == Stage.RUNNING]
-        waiters = sorted((c for c in claims[name] if c.stage != Stage.RUNNING), key=stands_aside)
+        waiters = sorted((c for c in claims[name] if c.stage != Stage.RUNNING), key=queue_order)
         own = [p for p in pauses if p.scope != Scope.TASK and p.covers("", (name,))]
         state = _lease_state(holders, waiters, own, seen.now)
         count = max(waiting[name], len(waiters))

@@ -4,22 +4,23 @@ import logging
 from collections.abc import Callable, Mapping
 
 from maintenance.alerts import outbox, review
-from maintenance.beat import schedules
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.store import database, pruning, sweeping
+
+from . import clocks
 
 logger = logging.getLogger("maintenance")
 
 #: By name: the seconds between two runs, and the work.
 STEPS: dict[str, tuple[float, Callable[[], object]]] = {
-    "schedules": (10, schedules.reconcile),
+    "schedules": (10, clocks.start),
     "alerts": (5, review.review),
     "prune": (15, pruning.prune),
 }
 
 
 def run_due(due: Mapping[str, bool]) -> None:
-    """`due` says which are. A chore that it does not list has never run."""
+    """Run the steps that `due` marks as due, and those it lacks, which have never run."""
     outbox.collect()
     for name, (every, work) in STEPS.items():
         if due.get(name, True) and sweeping.win_step(name, every):
@@ -28,11 +29,11 @@ def run_due(due: Mapping[str, bool]) -> None:
             except StoreUnavailableError:
                 raise
             except Exception:
-                logger.exception("The %s chore failed.", name)
+                logger.exception("The periodic step %s failed.", name)
 
 
 def run_all() -> None:
-    """Every chore, now. A failure is raised only after the others have run."""
+    """Run every step now. A failure is raised only after the others have run."""
     failures = []
     with database.main.kept_open():
         for _, work in STEPS.values():

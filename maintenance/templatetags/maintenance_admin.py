@@ -2,18 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 
 from django import template
 from django.template import RequestContext
-from django.urls import NoReverseMatch, reverse
 from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import mark_safe
 
 from maintenance import wording
+from maintenance.beat import periodic_tasks
 from maintenance.links import page_url
 from maintenance.rules.records import Call, Pause
-from maintenance.rules.states import Timetable
+from maintenance.rules.schedules import Schedule
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus
 from maintenance.times import exact_time
@@ -71,16 +70,9 @@ def lease_links(context: RequestContext, names: Iterable[str]) -> str:
 
 
 @register.simple_tag(takes_context=True)
-def schedule_link(context: RequestContext, timetable: Timetable, text: str) -> str:
-    """Plain text where this site, or this user, has no page for the `PeriodicTask`."""
-    request, text = context.request, wording.printable(text)
-    view = "admin:django_celery_beat_periodictask_change"
-    permissions = (f"django_celery_beat.{verb}_periodictask" for verb in ("view", "change"))
-    if any(map(request.user.has_perm, permissions)):
-        with suppress(NoReverseMatch):
-            url = reverse(view, args=[timetable.id], current_app=request.current_app)
-            return format_html('<a href="{}" title="{}">{}</a>', url, timetable.name, text)
-    return text
+def schedule_link(context: RequestContext, schedule: Schedule, text: str) -> str:
+    url, text = periodic_tasks.admin_url(context.request, schedule), wording.printable(text)
+    return format_html('<a href="{}" title="{}">{}</a>', url, schedule.name, text) if url else text
 
 
 @register.simple_tag(takes_context=True)

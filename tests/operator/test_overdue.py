@@ -2,6 +2,7 @@ from datetime import datetime, timedelta
 
 import pytest
 from django.contrib import admin
+from django.core.management import call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
@@ -16,7 +17,7 @@ from django_celery_beat.models import (
     SolarSchedule,
 )
 
-from maintenance.beat import schedules
+from maintenance.beat import tracking
 from maintenance.models import Call, PastStreak, Schedule
 from maintenance.status.current import read_status
 from maintenance.store.session import Session
@@ -202,7 +203,7 @@ def test_each_schedule_of_a_task_is_owed_its_own_ticks(stage, backup):
     stage.tick(backup)
     task = read_status().task("backup")
     assert [f.detail for f in task.findings if f.state == "overdue"] == ["nightly"]
-    assert [timetable.name for timetable in task.facts.timetables] == [NAME, "nightly", "off"]
+    assert [schedule.name for schedule in task.facts.schedules] == [NAME, "nightly", "off"]
 
 
 def test_a_new_rhythm_is_owed_nothing_from_before_it_but_another_edit_changes_nothing(
@@ -210,7 +211,8 @@ def test_a_new_rhythm_is_owed_nothing_from_before_it_but_another_edit_changes_no
 ):
     schedule = add(**every(24))
     stage.pass_time(5 * HOUR)
-    IntervalSchedule.objects.update(every=1)
+    schedule.interval.every = 1
+    schedule.interval.save()
     assert (state("backup"), due()) == ("new", about("2031-01-10T18:00Z"))
     stage.pass_time(2 * HOUR)
     schedule.description = "edited"
@@ -225,7 +227,7 @@ def test_time_spent_disabled_in_bulk_is_not_late(stage, backup, monkeypatch, off
     beat_sends(add(**every(1)))
     stage.tick(backup)
     admin_action(off, monkeypatch)
-    schedules.reconcile()
+    tracking.reconcile()
     stage.pass_time(9 * DAY)
     assert (state("backup"), due()) == ("ok", None)
     admin_action(on, monkeypatch)
@@ -281,11 +283,11 @@ def test_a_thousand_schedules_cost_as_many_queries_as_one(stage, backup, monkeyp
         return flush(session)
 
     def cost():
-        schedules.reconcile()
+        tracking.reconcile()
         statements.clear()
         with CaptureQueriesContext(connection) as queries:
-            found = read_status().task("backup").facts.timetables
-            schedules.reconcile()
+            found = read_status().task("backup").facts.schedules
+            tracking.reconcile()
         return len(found), len(queries) + len(statements)
 
     monkeypatch.setattr(Session, "flush", counting)
@@ -307,7 +309,7 @@ def holder(stage, backup):
 
 
 def runs_after_release(stage, holder):
-    schedules.reconcile()
+    tracking.reconcile()
     holder.end()
     stage.work()
     return stage.runs.count("backup")
@@ -327,7 +329,7 @@ def disable(schedule):
         lambda *_: PeriodicTask.objects.all().delete(),
         lambda _, monkeypatch: admin_action("disable_tasks", monkeypatch),
         lambda _, monkeypatch: admin_action("toggle_tasks", monkeypatch),
-        lambda *_: (PeriodicTask.objects.update(enabled=False), schedules.reconcile()),
+        lambda *_: (PeriodicTask.objects.update(enabled=False), tracking.reconcile()),
     ],
     ids=["save", "delete", "cascade", "bulk delete", "bulk disable", "toggle", "unannounced"],
 )
@@ -411,6 +413,7 @@ def test_disabling_ends_a_streak_that_a_failed_run_left_open(stage, holder):
 def test_an_entry_that_no_beat_has_ever_loaded_is_overdue(stage, backup):
     stage.app.conf.beat_scheduler = "django_celery_beat.schedulers:DatabaseScheduler"
     stage.app.conf.beat_schedule = {NAME: {"task": "backup", "schedule": DAY}}
+    call_command("migrate", verbosity=0)
     assert state("backup") == "new"
     stage.pass_time(301)
     assert state("backup") == "overdue"

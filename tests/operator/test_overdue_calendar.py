@@ -10,7 +10,7 @@ pytest.importorskip("django_celery_beat")
 from django_celery_beat.tzcrontab import TzAwareCrontab
 
 from maintenance.beat import periodic_tasks
-from maintenance.rules.schedules import Timing, next_due
+from maintenance.rules.schedules import Schedule, next_due
 
 from .watched import moment
 
@@ -32,7 +32,7 @@ def ticks_of_beat(minute, hour, zone, start, end):
 def lateness(minute, hour, zone, start, skew=0):
     """For each of beat's ticks, how long after the expected time it arrives."""
     start = moment(start)
-    timing = Timing(calendar=periodic_tasks._cron(zone, minute, hour, "*", "*", "*"))
+    timing = Schedule(calendar=periodic_tasks._cron(zone, minute, hour, "*", "*", "*"))
     arrived, late = None, []
     for tick in ticks_of_beat(minute, hour, zone, start, start + 3 * DAY):
         arrival = tick + skew + 0.5

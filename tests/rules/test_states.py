@@ -1,8 +1,9 @@
 import pytest
 
 from maintenance.rules.records import Call, JobState, Pause, Scope, Stage
+from maintenance.rules.schedules import Schedule
 from maintenance.rules.spec import Spec
-from maintenance.rules.states import Facts, Timetable, Wait, findings
+from maintenance.rules.states import Facts, Wait, findings
 from maintenance.rules.window import window_text
 
 HOUR, DAY = 3600, 86400
@@ -36,7 +37,7 @@ def verdict(pauses=(), spec=SPEC, **facts):
 
 
 def due(seconds_ago, error=""):
-    return [Timetable(1, "nightly", "", True, NOW - seconds_ago, error)]
+    return [Schedule(name="nightly", due_at=NOW - seconds_ago, error=error)]
 
 
 @pytest.mark.parametrize(
@@ -49,11 +50,11 @@ def due(seconds_ago, error=""):
         ({"holds": [hold(HOUR + 1)]}, ("overrunning", 1)),
         ({"holds": [hold(100, expires_in=-1)]}, ("failing", 2)),
         ({"job_states": [standing(failed_at=NOW - 9)], "holds": [hold(HOUR + 1)]}, ("failing", 2)),
-        ({"timetables": due(600)}, ("new", 0)),
-        ({"timetables": due(601), "job_states": [standing(failed_at=NOW)]}, ("overdue", 2)),
-        ({"waits": [wait(601)], "timetables": due(601)}, ("starved", 2)),
+        ({"schedules": due(600)}, ("new", 0)),
+        ({"schedules": due(601), "job_states": [standing(failed_at=NOW)]}, ("overdue", 2)),
+        ({"waits": [wait(601)], "schedules": due(601)}, ("starved", 2)),
         ({"job_states": [standing(refused_since=NOW - 601)]}, ("starved", 2)),
-        ({"waits": [wait(601)], "timetables": due(0, "no ephem")}, ("unknown", 3)),
+        ({"waits": [wait(601)], "schedules": due(0, "no ephem")}, ("unknown", 3)),
     ],
 )
 def test_each_state_and_which_wins(facts, expected):

@@ -1,0 +1,69 @@
+"""Notices edits to beat's tables as they are made, so that no sweeper has to be running."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from django.db import transaction
+from django.db.models.signals import post_delete, post_save, pre_save
+
+from maintenance.celery.discovery import guarded_tasks
+from maintenance.exceptions import StoreUnavailableError
+from maintenance.store import database
+from maintenance.store import schedules as stored
+
+from . import periodic_tasks
+from .tracking import reconcile
+
+
+def connect() -> None:
+    model = periodic_tasks.model
+    pre_save.connect(_before_beat_records_a_tick, sender=model("PeriodicTask"))
+    for signal in (post_save, post_delete):
+        signal.connect(_on_change, sender=model("PeriodicTask"))
+    for kind in ("Interval", "Crontab", "Solar", "Clocked"):
+        post_save.connect(_on_timing_change, sender=model(f"{kind}Schedule"))
+    post_save.connect(_on_bulk_change, sender=model("PeriodicTasks"))
+
+
+def _before_beat_records_a_tick(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
+    """A schedule with no stored state counts from `last_run_at`, which beat is about to move."""
+    task = instance.task
+    if instance.no_changes and not raw and task in guarded_tasks():
+        _reconcile_on_commit(lambda: set() if stored.is_tracked(instance.name) else {task}, using)
+
+
+def _on_change(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
+    # Beat sets `no_changes` when it only saves its run count.
+    if not (raw or (instance.no_changes and instance.enabled)):
+        _reconcile_on_commit({instance.task}.copy, using)
+
+
+def _on_timing_change(instance: Any, using: str, created: bool, raw: bool, **_: Any) -> None:
+    if not (raw or created):
+        tasks = instance.periodictask_set.using(using).values_list("task", flat=True)
+        _reconcile_on_commit(lambda: set(tasks), using)
+
+
+def _on_bulk_change(using: str, raw: bool = False, **_: Any) -> None:
+    """Beat's admin actions say only that something changed. Every edit comes here: stay cheap."""
+
+    def switched_on_or_off() -> set[str]:
+        return {task for task, _ in periodic_tasks.disabled() ^ stored.disabled()}
+
+    if not raw:
+        _reconcile_on_commit(switched_on_or_off, using)
+
+
+def _reconcile_on_commit(find_tasks: Callable[[], set[str]], using: str) -> None:
+    """This never fails the edit, since sweepers make up for whatever fails here."""
+
+    def attempt() -> None:
+        with suppress(StoreUnavailableError), database.main.kept_open():
+            tasks = find_tasks()
+            if tasks - guarded_tasks().keys():
+                tasks &= guarded_tasks().keys() | stored.known_tasks()
+            if tasks:
+                reconcile(tasks)
+
+    transaction.on_commit(attempt, using=using, robust=True)
