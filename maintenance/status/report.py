@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from maintenance.conf import config
 from maintenance.rules.records import Call, Result
 from maintenance.rules.states import Facts, waits_of
-from maintenance.store import history
-from maintenance.store.history import RunTotal, StreakSummary, Successes
 from maintenance.values import utc
 
+from . import history
 from .current import Status
+from .history import RunTotal, StreakSummary, Successes
 
 _TOP_BLOCKERS = 3
 
