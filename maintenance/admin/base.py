@@ -1,4 +1,4 @@
-"""What every page shares: its permission, its one reading of the status, and its frame."""
+"""What every page shares: its permission, its one reading of the status, and its context."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -53,19 +53,15 @@ class StatusAdmin(_ModelAdmin):
             for name, page in self.pages.items()
         ]
 
+    def context(self, status: Status) -> dict[str, Any]:
+        title = str(self.opts.verbose_name_plural).capitalize()
+        return {"opts": self.opts, "title": title, "status": status, "now": status.now}
+
     def render(
         self, request: HttpRequest, status: Status, template: str, **context: Any
     ) -> TemplateResponse:
-        frame = {
-            **self.admin_site.each_context(request),
-            "opts": self.opts,
-            "title": str(self.opts.verbose_name_plural).capitalize(),
-            "status": status,
-            "now": status.now,
-            # Without this, Django's list template adds a style element that a CSP would refuse.
-            "actions_on_top": True,
-        }
-        return TemplateResponse(request, f"admin/maintenance/{template}.html", frame | context)
+        context = {**self.admin_site.each_context(request), **self.context(status), **context}
+        return TemplateResponse(request, f"admin/maintenance/{template}.html", context)
 
     def _view(self, page: Page) -> Callable[[HttpRequest], HttpResponse]:
         def view(request: HttpRequest) -> HttpResponse:

@@ -15,7 +15,7 @@ from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
 from .chart import PERIODS, draw
-from .listing import Filter, Listing, filtered, searched
+from .listing import filtered, render_list, searched
 from .log import latest_actions
 
 _MOST_WAITERS = 50
@@ -26,8 +26,8 @@ def lease_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
     options = {state: f"{state} ({count:,})" for state, count in states.items()}
     rows = searched(request, status.leases, _texts)
     rows = filtered(request, rows, "state", lambda lease: [lease.state])
-    listing = Listing(admin, request, rows, len(status.leases), [Filter("state", options)])
-    return admin.render(request, status, "leases", cl=listing)
+    total, filters = len(status.leases), {"state": options}
+    return render_list(admin, request, status, "leases", rows=rows, total=total, filters=filters)
 
 
 def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
@@ -54,7 +54,7 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
 
 
 def lease_named(status: Status, name: str) -> LeaseStatus:
-    """The status lists no lease that is filled from arguments and is not in use."""
+    """A lease that the status does not list, such as an idle tenant's, is shown as idle."""
     pauses = [pause for pause in status.pauses if pause.scope == Scope.ALL]
     idle = LeaseStatus(
         name, config().slots_of(name), "paused" if pauses else "free", [], [], 0, pauses

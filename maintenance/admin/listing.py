@@ -1,64 +1,79 @@
 """Search, filters and paging for Django's own list template, over rows that are no model's."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
-from urllib.parse import urlencode
 
-from django.contrib.admin.views.main import PAGE_VAR, SEARCH_VAR
+from django.contrib.admin import ShowFacets, SimpleListFilter
+from django.contrib.admin.views.main import SEARCH_VAR, ChangeList
 from django.core.paginator import Paginator
 from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
+
+from maintenance.status.current import Status
 
 from .base import StatusAdmin
 
 Row = TypeVar("Row")
+#: By title, which is also the query parameter: each option's label, by value.
+Filters = dict[str, dict[str, str]]
 
 
-@dataclass(frozen=True)
-class Filter:
-    title: str  # also its query parameter
-    options: dict[str, str]  # labels by value
-    template = "admin/filter.html"
+def render_list(
+    admin: StatusAdmin,
+    request: HttpRequest,
+    status: Status,
+    template: str,
+    *,
+    rows: Sequence[Any] | QuerySet[Any],
+    total: int,
+    filters: Filters,
+) -> HttpResponse:
+    """`rows` are searched and filtered already, out of `total`.
 
-    def choices(self, listing: "Listing") -> Iterator[dict[str, object]]:
-        for value, display in {"": "All", **self.options}.items():
-            yield {
-                "selected": listing.params.get(self.title, "") == value,
-                "query_string": listing.get_query_string({self.title: value}),
-                "display": display,
-            }
+    The page comes from Django's own list view, so a project's or a theme's templates find
+    everything in the context, and on the `ChangeList`, that they would for any model.
+    """
+
+    class Listing(ChangeList):
+        def get_queryset(self, request: HttpRequest, *_: Any, **__: Any) -> QuerySet[Any]:
+            self.filter_specs = [_Filter(request, admin, *spec) for spec in filters.items()]
+            self.has_filters = True
+            self.has_active_filters = any(wanted(request, title) for title in filters)
+            self.clear_all_filters_qs = self.get_query_string(remove=list(filters))
+            return self.root_queryset.none()
+
+        def get_results(self, request: HttpRequest) -> None:
+            self.paginator = Paginator(rows, admin.list_per_page)
+            page = self.paginator.get_page(self.page_num)
+            self.page_num, self.multi_page = page.number, page.has_other_pages()
+            self.result_list, self.result_count = list(page), self.paginator.count
+            self.full_result_count, self.show_full_result_count = total, True
+            self.show_all = self.can_show_all = self.show_admin_actions = False
+
+    class ListAdmin(StatusAdmin):
+        change_list_template = f"admin/maintenance/{template}.html"
+        actions = None
+        list_display = ()  # our templates draw the table
+        search_fields = ("pk",)  # any field makes the search box appear
+        show_facets = ShowFacets.NEVER
+
+        def get_changelist(self, request: HttpRequest, **_: Any) -> type[ChangeList]:
+            return Listing
+
+    return ListAdmin(admin.model, admin.admin_site).changelist_view(request, admin.context(status))
 
 
-class Listing:
-    """Has the attributes that `admin/change_list.html` reads from a `ChangeList`."""
-
-    search_fields = show_full_result_count = has_filters = True
-    show_all = can_show_all = False
-
+class _Filter(SimpleListFilter):
     def __init__(
-        self,
-        admin: StatusAdmin,
-        request: HttpRequest,
-        rows: Sequence[Any] | QuerySet[Any],
-        total: int,
-        filters: list[Filter],
+        self, request: HttpRequest, admin: StatusAdmin, title: str, options: dict[str, str]
     ) -> None:
-        self.opts, self.filter_specs, self.full_result_count = admin.opts, filters, total
-        names = (SEARCH_VAR, *(spec.title for spec in filters))
-        self.params = {name: value for name in names if (value := wanted(request, name))}
-        self.query = self.params.get(SEARCH_VAR, "")
-        self.has_active_filters = bool(self.params.keys() - {SEARCH_VAR})
-        self.clear_all_filters_qs = self.get_query_string({spec.title: "" for spec in filters})
+        self.title = self.parameter_name = title
+        self._options = options
+        chosen: Any = {title: [value]} if (value := wanted(request, title)) else {}
+        super().__init__(request, chosen, admin.model, admin)
 
-        self.paginator = Paginator(rows, admin.list_per_page)
-        page = self.paginator.get_page(request.GET.get(PAGE_VAR))
-        self.page_num, self.multi_page = page.number, page.has_other_pages()
-        self.result_count, self.result_list = self.paginator.count, list(page)
-
-    def get_query_string(self, changes: dict[str, Any]) -> str:
-        params = self.params | changes
-        return f"?{urlencode({name: value for name, value in params.items() if value})}"
+    def lookups(self, *_: Any, **__: Any) -> list[tuple[str, str]]:
+        return list(self._options.items())
 
 
 def wanted(request: HttpRequest, parameter: str) -> str:

@@ -8,7 +8,7 @@ from maintenance.models import Action
 from maintenance.status.current import Status
 
 from .base import StatusAdmin
-from .listing import Filter, Listing, search_words, wanted
+from .listing import render_list, search_words, wanted
 
 _VERBS = ("run", "pause", "resume", "release", "forget")
 _SEARCHED = ("name", "actor", "reason", "detail")
@@ -26,9 +26,8 @@ def action_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
         actions = actions.filter(Q(*matches, _connector=Q.OR))
     if verb := wanted(request, "action"):
         actions = actions.filter(verb=verb)
-    verbs = Filter("action", {verb: verb for verb in _VERBS})
-    listing = Listing(admin, request, actions, Action.objects.count(), [verbs])
-    return admin.render(request, status, "log", cl=listing)
+    total, filters = Action.objects.count(), {"action": {verb: verb for verb in _VERBS}}
+    return render_list(admin, request, status, "log", rows=actions, total=total, filters=filters)
 
 
 def latest_actions(actions: QuerySet[Action]) -> list[Action]:

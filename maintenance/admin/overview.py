@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
@@ -9,7 +10,7 @@ from maintenance.status.current import Status, TaskStatus
 from maintenance.wording import label
 
 from .base import StatusAdmin
-from .listing import Filter, Listing, filtered, searched
+from .listing import filtered, render_list, searched
 
 #: A filter offers the most common values. The search finds the others.
 _MOST_OPTIONS = 15
@@ -17,8 +18,8 @@ Facets = dict[str, Callable[[TaskStatus], Collection[str]]]
 
 
 def task_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
-    facets: Facets = {"schedule": _schedule}
-    return admin.render(request, status, "tasks", cl=_listing(admin, request, status.tasks, facets))
+    listing = _listing(request, status.tasks, {"schedule": _schedule})
+    return render_list(admin, request, status, "tasks", **listing)
 
 
 def streak_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
@@ -26,30 +27,27 @@ def streak_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
     facets: Facets = {
         "reason": lambda task: [task.facts.streak.reason] if task.facts.streak else []
     }
-    return admin.render(request, status, "streaks", cl=_listing(admin, request, tasks, facets))
+    return render_list(admin, request, status, "streaks", **_listing(request, tasks, facets))
 
 
 def leases_of(task: TaskStatus) -> list[str]:
-    """Those it always takes, and those its calls hold or wait for now."""
+    """The leases that the task always takes, and those its calls hold or wait for now."""
     spec = task.facts.spec
     present = (name for finding in task.findings for name in finding.lease_set)
     return list(dict.fromkeys((*(spec.leases if spec.fixed else ()), *present)))
 
 
-def _listing(
-    admin: StatusAdmin, request: HttpRequest, tasks: list[TaskStatus], more: Facets
-) -> Listing:
+def _listing(request: HttpRequest, tasks: list[TaskStatus], more: Facets) -> dict[str, Any]:
     facets: Facets = {"state": lambda task: [task.state], **more, "lease": leases_of}
-    filters, rows = [], searched(request, tasks, _texts)
+    filters, rows = {}, searched(request, tasks, _texts)
     for title, values in facets.items():
         counts = Counter(value for task in tasks for value in values(task))
         common = {value for value, _ in counts.most_common(_MOST_OPTIONS)}
-        options = {
+        filters[title] = {
             value: f"{label(value)} ({n:,})" for value, n in counts.items() if value in common
         }
-        filters.append(Filter(title, options))
         rows = filtered(request, rows, title, values)
-    return Listing(admin, request, rows, len(tasks), filters)
+    return {"rows": rows, "total": len(tasks), "filters": filters}
 
 
 def _schedule(task: TaskStatus) -> list[str]:
