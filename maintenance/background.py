@@ -7,23 +7,22 @@ from collections.abc import Callable
 
 from django.db import connections
 
-#: A fork waits for an errand only while that is younger than this.
+#: A fork waits for a background call until that call has run for this long.
 _FORK_WAIT_SECONDS = 2.0
 
 _running: set["BackgroundCall"] = set()
 
 
 class BackgroundCall:
-    """Starts at once."""
+    """Runs `work` in a daemon thread, so that a hung mail server cannot stall the sweeper."""
 
     def __init__(self, work: Callable[[], object]) -> None:
         self._work = work
         self._started_at = time.monotonic()
-        self._thread = threading.Thread(target=self._run, name="maintenance-alerts", daemon=True)
         self._done = threading.Event()
         _running.add(self)
         try:
-            self._thread.start()
+            threading.Thread(target=self._run, name="maintenance-alerts", daemon=True).start()
         except RuntimeError:
             _running.discard(self)
             raise
@@ -57,9 +56,12 @@ def wait_for_all(seconds: float) -> None:
 
 
 def _let_young_calls_end() -> None:
-    """A lock that an errand holds would stay locked in the child. An old one waits on a socket."""
-    for errand in list(_running):
-        errand.wait(_FORK_WAIT_SECONDS)
+    """Delay a fork, because a lock that a background call holds would stay locked in the child.
+
+    A call that has run for long is waiting on a socket, so it is unlikely to hold one.
+    """
+    for call in list(_running):
+        call.wait(_FORK_WAIT_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

@@ -22,7 +22,7 @@ __all__ = ["MetricsView"]
 
 #: Names that come from a call's arguments have no bound, so they share this label.
 _OTHER_LEASES = "(other)"
-#: Nor have the names given to `hold()`. The worst are listed, and all are in `maintenance_tasks`.
+#: Names given to `hold()` have no bound either. Only the worst get a label of their own.
 _MOST_HOLD_NAMES = 100
 
 
@@ -124,8 +124,8 @@ class _Gauges(Collector):
 
 
 def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> GaugeMetricFamily:
-    processes = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
+    gauge = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
     for label_values, value in values.items():
         if value is not None:
-            processes.add_metric(label_values, value)
-    return processes
+            gauge.add_metric(label_values, value)
+    return gauge

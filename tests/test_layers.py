@@ -54,3 +54,11 @@ def test_the_package_imports_without_settings():
     assert set(run.stdout.split()) == {
         "LeasedTask", "current_hold", "hold", "Defer", "Deferred", "LeaseLost",
     }  # fmt: skip
+
+
+def test_the_admin_and_the_commands_share_only_inner_modules():
+    def used(layer):
+        return {name[1] for name in imports(layer) if name[0] == "maintenance"}
+
+    assert not used("admin") & {"commands", "templatetags"}
+    assert not (used("commands") | used("templatetags")) & {"admin"}

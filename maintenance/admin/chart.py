@@ -8,7 +8,7 @@ from django.utils import timezone
 from django.utils.html import format_html_join
 
 from maintenance.rules.records import Pause
-from maintenance.status.timeline import OTHERS, Held, Lane, Timeline, Waited, busy_quarters
+from maintenance.status.timeline import OTHERS, Held, Row, Timeline, Waited, busy_quarters
 from maintenance.times import exact_time
 from maintenance.values import utc
 from maintenance.wording import duration, plural, printable
@@ -45,8 +45,8 @@ class Mark(NamedTuple):
     text: str
 
 
-class Row(NamedTuple):
-    lane: Lane
+class DrawnRow(NamedTuple):
+    row: Row
     colour: str
     waits: str  # SVG
     holds: str
@@ -54,7 +54,7 @@ class Row(NamedTuple):
 
 
 class Chart(NamedTuple):
-    rows: list[Row]
+    rows: list[DrawnRow]
     pauses: str  # SVG
     ticks: list[Mark]
     zone: str
@@ -65,26 +65,26 @@ class Chart(NamedTuple):
 
 def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
     scale = _Scale(timeline.start, timeline.end)
-    # By name, so that a task keeps its colour when the order of the lanes changes.
-    colours = sorted(lane.task for lane in timeline.lanes if lane.task != OTHERS)
+    # By name, so that a task keeps its colour when the order of the rows changes.
+    colours = sorted(row.task for row in timeline.rows if row.task != OTHERS)
     rows = [
-        Row(
-            lane,
-            "others" if lane.task == OTHERS else str(colours.index(lane.task)),
-            _svg(_wait_bars(scale, lane)),
-            _svg(_hold_bar(scale, lane.task or "others", held) for held in lane.holds),
-            _caption(scale, lane.waits),
+        DrawnRow(
+            row,
+            "others" if row.task == OTHERS else str(colours.index(row.task)),
+            _svg(_wait_bars(scale, row)),
+            _svg(_hold_bar(scale, row.task or "others", held) for held in row.holds),
+            _caption(scale, row.waits),
         )
-        for lane in timeline.lanes
+        for row in timeline.rows
     ]
-    held = sum(lane.held for lane in timeline.lanes)
+    held = sum(row.held for row in timeline.rows)
     return Chart(
         rows,
         _svg(_pause_bar(scale, pause) for pause in timeline.pauses),
         list(_ticks(scale, period)),
         timezone.get_current_timezone_name(),
         timeline.unnamed,
-        sum(lane.runs for lane in timeline.lanes),
+        sum(row.runs for row in timeline.rows),
         f"{held / (period.seconds * slots):.0%}",
     )
 
@@ -103,7 +103,7 @@ class _Scale(NamedTuple):
 
 
 def _svg(bars: Iterator[Bar]) -> str:
-    """Not in the template, which would take several times as long over thousands of bars."""
+    """Built here, because the template takes several times as long over thousands of bars."""
     rect = '<rect class="{}" x="{}" width="{}" height="100%"><title>{}</title></rect>'
     return format_html_join("", rect, bars)
 
@@ -121,12 +121,12 @@ def _hold_bar(scale: _Scale, task: str, held: Held) -> Bar:
     return scale.bar(kind, held.start, held.end, " ".join(parts))
 
 
-def _wait_bars(scale: _Scale, lane: Lane) -> Iterator[Bar]:
-    for streak in lane.streaks:
+def _wait_bars(scale: _Scale, row: Row) -> Iterator[Bar]:
+    for streak in row.streaks:
         title = f"A streak of {duration(streak.end - streak.start)} from {exact_time(streak.start)}"
         kind = "streak too-long" if streak.too_long else "streak"
         yield scale.bar(kind, streak.start, streak.end, title)
-    for wait in lane.waits:
+    for wait in row.waits:
         title = f"{_describe(wait)} (limit {duration(wait.limit)}) from {exact_time(wait.start)}"
         yield scale.bar("waited", wait.start, wait.end, title)
         if wait.too_long:
@@ -139,7 +139,7 @@ def _pause_bar(scale: _Scale, pause: Pause) -> Bar:
 
 
 def _caption(scale: _Scale, waits: list[Waited]) -> Mark | None:
-    """Words on the worst wait that is past its limit, if its bar has room for them."""
+    """A caption for the worst wait that is past its limit, if its bar has room for them."""
     worst = max((w for w in waits if w.too_long), key=lambda wait: wait.longest, default=None)
     if worst is None:
         return None
@@ -156,7 +156,7 @@ def _describe(wait: Waited) -> str:
 
 
 def _ticks(scale: _Scale, period: Period) -> Iterator[Mark]:
-    """At round times of the wall clock."""
+    """The axis labels, at round times of the wall clock."""
     local = utc(scale.start).astimezone(timezone.get_current_timezone())
     midnight = local.replace(hour=0, minute=0, second=0, microsecond=0)
     step = timedelta(seconds=period.tick_seconds)

@@ -22,11 +22,11 @@ from .targets import Target, targets_of
 
 logger = logging.getLogger("maintenance")
 
-#: A delivery that takes longer has failed. Its claim outlasts that, to leave time to say so.
+#: A delivery that takes longer has failed. Its claim lasts longer, to leave time to store that.
 PATIENCE_SECONDS = 90
 _CLAIM_SECONDS = PATIENCE_SECONDS + 30
 _EXIT_SECONDS = 5
-#: More than this for one target, as when beat dies, go out as one message.
+#: More notices than this for one target, as when beat dies, go out as one message.
 _MOST_SENT_SINGLY = 10
 _MOST_IN_DIGEST = 50
 
@@ -37,7 +37,7 @@ class _Delivery:
         self._sent = 0
         self._failure = "no answer"
         self._settled = False
-        self.errand = background.BackgroundCall(self._send)
+        self.sending = background.BackgroundCall(self._send)
 
     def settle(self) -> None:
         self._settled, count = True, self._sent
@@ -67,7 +67,7 @@ _under_way: deque[_Delivery] = deque()
 
 
 def dispatch() -> None:
-    """Start sending what is due."""
+    """Start sending the notices that are due."""
     targets = targets_of(config().notify)
     due = alerts.due_targets() if targets else ()
     for target in targets:
@@ -78,7 +78,7 @@ def dispatch() -> None:
 def collect() -> None:
     """Record the deliveries of this process that have ended. With none, it makes no query."""
     for delivery in _take_all():
-        over = delivery.errand.done or delivery.errand.age >= PATIENCE_SECONDS
+        over = delivery.sending.done or delivery.sending.age >= PATIENCE_SECONDS
         with suppress(StoreUnavailableError):
             if over:
                 delivery.settle()

@@ -21,7 +21,7 @@ from .targets import targets_of
 logger = logging.getLogger("maintenance")
 
 _LOG_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.ERROR)  # by severity
-#: How long one alert's receivers may keep the next alert from its own.
+#: How long one alert's signal receivers may delay the signal for the next alert.
 _RECEIVER_SECONDS = 2
 
 
@@ -39,7 +39,8 @@ def review() -> None:
 
 
 def _changes() -> Iterator[Alert]:
-    # Alarms first. A sweeper whose status is out of date then also holds an old version, and loses.
+    # The alarms are read before the status. So a sweeper whose status is out of date also has an
+    # old version of the alarm, and its conditional write fails.
     now, stored = alerts.read_alarms()
     status = read_status()
     if any(task.severity and task.facts.on_estimate for task in status.tasks):
@@ -53,7 +54,7 @@ def _changes() -> Iterator[Alert]:
         if new == old:
             continue
         if task and severity and not task.facts.first_seen_at:
-            # Or a sweeper that lacks the task's code would take it for forgotten.
+            # Register the task, or a sweeper that lacks its code would think it was forgotten.
             registry.register([task.facts.spec])
         incident = old if change == Change.FORGOTTEN else new
         alert = compose(name, change, incident, status, task, now) if change else None
@@ -77,7 +78,7 @@ def _severities(
 
 
 def _text(alert: Alert) -> Text:
-    # A retry may deliver it hours later.
+    # The text carries its time, because a retry may deliver it hours later.
     body = f"{alert.message}\nAs of {alert.at:%Y-%m-%d %H:%M:%S} UTC."
     return Text(alert.title, body, alert.severity)
 

@@ -35,7 +35,7 @@ _COLUMNS = (
     *("solar__event", "solar__latitude", "solar__longitude", "clocked__clocked_time"),
 )
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
-#: What beat would meet too: a missing `ephem`, an unknown zone, a value no form has checked.
+#: What reading a schedule raises for a missing `ephem`, an unknown zone or an invalid value.
 _UNREADABLE = (
     ImportError,
     LookupError,
@@ -75,7 +75,7 @@ def _rows() -> Any:
 def read(tasks: Collection[str]) -> list[Schedule]:
     """The schedules of these tasks, in one query."""
     wanted = set(tasks)
-    # As text, because the field raises for the whole query at one zone that it does not know.
+    # The zone is read as text, because its field fails the whole query on one unknown zone.
     zone = ExpressionWrapper(F("crontab__timezone"), output_field=CharField())
     rows = _rows().filter(task__in=wanted).order_by("name").values(*_COLUMNS, zone=zone)
     zone_aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
@@ -179,12 +179,12 @@ def _next_minute(moment: float) -> float:
 
 @lru_cache(maxsize=4096)
 def _sun(event: Any, latitude: float, longitude: float) -> Calendar:
-    solar(event, latitude, longitude)  # raises what is wrong with them
+    solar(event, latitude, longitude)  # raises if the event or the place is invalid
     return lru_cache(maxsize=8)(partial(_next_solar_event, event, latitude, longitude))
 
 
 def _next_solar_event(event: Any, latitude: float, longitude: float, moment: float) -> float:
-    # A moment on, since asking at the very time of an event may find that event again.
+    # Start a little later, since asking at the very time of an event may find that event again.
     start = utc(moment + 2)
     schedule = solar(event, latitude, longitude, nowfun=lambda: start)
     return (start + schedule.remaining_estimate(start)).timestamp()

@@ -34,7 +34,7 @@ class Subcommand:
         self.command = command
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        """Most have some."""
+        """Override this to add the subcommand's own arguments."""
 
     def handle(self, options: Namespace) -> int | None:
         """Do the job, and return the exit code if it is not 0."""
@@ -53,7 +53,7 @@ class Subcommand:
         self.command.stdout.flush()
 
     def remark(self, line: str) -> None:
-        """On standard error, which leaves standard output to data or to another program."""
+        """Write to standard error, so that standard output is left to data or to a program."""
         self.command.stderr.write(printable(line), style_func=str)
         self.command.stderr.flush()
 

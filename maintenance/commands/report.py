@@ -9,12 +9,22 @@ from django.core.management.base import CommandError
 
 from maintenance import times
 from maintenance.conf import config
-from maintenance.status.report import ActionLine, LeaseLine, Report, TaskLine, compile_report
+from maintenance.status.report import (
+    ActionRecord,
+    LeaseFigures,
+    Report,
+    TaskFigures,
+    compile_report,
+)
 from maintenance.wording import duration, printable
 
 from .base import Subcommand, readable_status
 
-_SECTIONS = {"tasks": TaskLine._fields, "leases": LeaseLine._fields, "actions": ActionLine._fields}
+_SECTIONS = {
+    "tasks": TaskFigures._fields,
+    "leases": LeaseFigures._fields,
+    "actions": ActionRecord._fields,
+}
 _MOST_LEASES = 100
 _FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 _TASK_COLUMNS = (
@@ -98,37 +108,37 @@ class ShowReport(Subcommand):
                 self.say(f"No {section} in this range.")
 
     def _csv(self, data: dict[str, Any], sections: list[str]) -> None:
-        """One rectangle, which any reader takes: `section` says which columns a row fills."""
+        """Write all sections as one table, in which `section` says which columns a row fills."""
         columns = dict.fromkeys(name for section in sections for name in _SECTIONS[section])
         writer = csv.DictWriter(self.command.stdout, ["section", *columns], lineterminator="\n")
         writer.writeheader()
         for section in sections:
-            for line in data[section]:
-                writer.writerow({"section": section, **{k: _cell(v) for k, v in line.items()}})
+            for row in data[section]:
+                writer.writerow({"section": section, **{k: _cell(v) for k, v in row.items()}})
 
 
-def _task_row(line: TaskLine) -> tuple[object, ...]:
-    waits = (line.median_wait, line.p95_wait, line.worst_wait, line.max_wait)
+def _task_row(row: TaskFigures) -> tuple[object, ...]:
+    waits = (row.median_wait, row.p95_wait, row.worst_wait, row.max_wait)
     return (
-        line.task,
-        line.streaks,
-        "yes" if line.open_streak else None,
+        row.task,
+        row.streaks,
+        "yes" if row.open_streak else None,
         *(None if wait is None else duration(wait) for wait in waits),
-        line.over_max_wait,
-        None if line.longest_gap is None else duration(line.longest_gap),
-        line.runs,
-        line.failures,
-        "; ".join(f"{name}, {duration(cost)}" for name, cost in line.top_blockers.items()),
+        row.over_max_wait,
+        None if row.longest_gap is None else duration(row.longest_gap),
+        row.runs,
+        row.failures,
+        "; ".join(f"{name}, {duration(cost)}" for name, cost in row.top_blockers.items()),
     )
 
 
-def _lease_row(line: LeaseLine) -> tuple[object, ...]:
-    return line.lease, line.slots, line.holds, duration(line.held_for), f"{line.utilisation:.1%}"
+def _lease_row(row: LeaseFigures) -> tuple[object, ...]:
+    return row.lease, row.slots, row.holds, duration(row.held_for), f"{row.utilisation:.1%}"
 
 
-def _action_row(line: ActionLine) -> tuple[object, ...]:
-    target = f"{line.scope} {line.name}".strip()
-    return times.local(line.at), line.actor, line.action, target, line.detail, line.reason
+def _action_row(row: ActionRecord) -> tuple[object, ...]:
+    target = f"{row.scope} {row.name}".strip()
+    return times.local(row.at), row.actor, row.action, target, row.detail, row.reason
 
 
 def _cell(value: object) -> object:

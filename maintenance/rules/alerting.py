@@ -36,7 +36,7 @@ def advance(alarm: Alarm, severity: int | None, now: float) -> tuple[Alarm, Chan
     if not alarm.told:
         return (_raised(alarm, severity, now), Change.RAISED) if severity else (alarm, None)
     if severity:
-        # Unknown is no worse than critical, only different: either can hide the other.
+        # Unknown and critical are each announced after the other, since either can hide the other.
         if severity in alarm.told or (severity == _WARNING and _CRITICAL in alarm.told):
             return alarm._replace(good_since=None), None
         return alarm._replace(told=alarm.told | {severity}, good_since=None), Change.WORSENED
@@ -54,6 +54,6 @@ def retry_delay(attempts: int) -> float:
 def _raised(last: Alarm, severity: int, now: float) -> Alarm:
     calm = 0.0
     if last.good_since is not None and now - last.good_since < RELAPSE_SECONDS:
-        # Each relapse at least doubles the calm, so any rhythm is outgrown in a few rounds.
+        # Each relapse at least doubles the calm, so any flapping goes quiet in a few rounds.
         calm = max(_SHORTEST_CALM, 2 * (now - last.good_since))
     return Alarm(frozenset({severity}), now, None, calm)

@@ -137,7 +137,7 @@ def next_due(
             return None
     else:
         due = _following(schedule, watched_since, arrived_at)
-    # Expired is disabled, whether or not beat has got round to saying so.
+    # An expired schedule owes nothing, whether or not beat has disabled it yet.
     return due if max(due, now) < (schedule.expires_at or inf) else None
 
 

@@ -44,11 +44,13 @@ class Wait(NamedTuple):
     since: float
     max_wait: float
     start_window: str
-    calls: int  # none if the work was turned away
+    calls: int  # 0 if the work gave up or expired, and nothing has run since
 
 
 @dataclass(slots=True)
 class Facts:
+    """Everything that one task's state is worked out from."""
+
     spec: Spec
     first_seen_at: float | None = None
     last_success_at: float | None = None
@@ -100,9 +102,9 @@ def waits_of(facts: Facts) -> list[Wait]:
     """The calls that wait, and the work that was turned away."""
     spec = facts.spec
     return facts.waits + [
-        Wait(job_state.lease_set, job_state.refused_since, spec.max_wait, spec.start_window, 0)
-        for job_state in facts.job_states
-        if job_state.refused_since is not None
+        Wait(job.lease_set, job.refused_since, spec.max_wait, spec.start_window, 0)
+        for job in facts.job_states
+        if job.refused_since is not None
     ]
 
 
@@ -113,7 +115,8 @@ def counted_wait(since: float, now: float, window: Window | None, paused: Sequen
         return _uncovered(since, now, gaps)
     total = 0.0
     for start, end in window.openings(since, now):
-        # A tick sent as the window opens is there for the whole of it.
+        # Once a whole opening is missed, closed time counts too. The minute's grace is for a
+        # tick that beat sent as the window opened.
         whole = end <= now and not window.is_open(start - 60)
         if whole and not any(begins < end and ends > start for begins, ends in gaps):
             return total + _uncovered(start, now, gaps)
@@ -157,7 +160,7 @@ def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
         if due_at is not None and now - due_at > spec.max_wait:
             yield Finding(State.OVERDUE, now - due_at, spec.max_wait, (), name)
     if spec.stale_after:
-        successes = {job_state.lease_set: job_state.succeeded_at for job_state in facts.job_states}
+        successes = {job.lease_set: job.succeeded_at for job in facts.job_states}
         successes[()] = facts.last_success_at or facts.first_seen_at or facts.deployed_at
         for lease_set, moment in successes.items():
             if moment is not None and now - moment > spec.stale_after:
@@ -165,10 +168,10 @@ def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
 
 
 def _runs(facts: Facts, now: float) -> Iterator[Finding]:
-    for job_state in facts.job_states:
-        if job_state.failed_at is not None:
-            age = now - job_state.failed_at
-            yield Finding(State.FAILING, age, None, job_state.lease_set, job_state.failure)
+    for job in facts.job_states:
+        if job.failed_at is not None:
+            age = now - job.failed_at
+            yield Finding(State.FAILING, age, None, job.lease_set, job.failure)
     for hold in facts.holds:
         if hold.hold_expired(now):
             age = now - (hold.held_until or now)

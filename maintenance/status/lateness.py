@@ -1,7 +1,7 @@
 """Adds to each task's facts what its lateness is counted from, without storing anything.
 
-Where nobody has yet stored a start, the count is from the earliest moment that the start can have
-been. That may show `overdue` too soon, but never hides it.
+Where no start is stored yet, the count is from the earliest moment that the start can have been.
+That may show `overdue` too soon, which is safer than hiding it.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ from .history import RunTotal, StreakSummary, Successes
 _TOP_BLOCKERS = 3
 
 
-class TaskLine(NamedTuple):
+class TaskFigures(NamedTuple):
     """Durations are seconds. A streak's wait is the longest that any of its work waited."""
 
     task: str
@@ -37,7 +37,7 @@ class TaskLine(NamedTuple):
     top_blockers: dict[str, float]
 
 
-class LeaseLine(NamedTuple):
+class LeaseFigures(NamedTuple):
     lease: str
     slots: int
     holds: int
@@ -45,7 +45,7 @@ class LeaseLine(NamedTuple):
     utilisation: float  # 1 if every slot was held throughout
 
 
-class ActionLine(NamedTuple):
+class ActionRecord(NamedTuple):
     at: float
     actor: str
     action: str
@@ -59,16 +59,16 @@ class ActionLine(NamedTuple):
 class Report:
     since: float
     until: float
-    tasks: list[TaskLine]  # worst wait against `max_wait` first
-    leases: list[LeaseLine]  # busiest first
-    actions: list[ActionLine]  # oldest first
+    tasks: list[TaskFigures]  # worst wait against `max_wait` first
+    leases: list[LeaseFigures]  # busiest first
+    actions: list[ActionRecord]  # oldest first
 
     def as_json(self) -> dict[str, Any]:
         return {
             "since": utc(self.since).isoformat(),
             "until": utc(self.until).isoformat(),
-            "tasks": [_json(line._asdict()) for line in self.tasks],
-            "leases": [_json(line._asdict()) for line in self.leases],
+            "tasks": [_json(row._asdict()) for row in self.tasks],
+            "leases": [_json(row._asdict()) for row in self.leases],
             "actions": [{**a._asdict(), "at": utc(a.at).isoformat()} for a in self.actions],
         }
 
@@ -104,7 +104,7 @@ def compile_report(status: Status, since: float, until: float) -> Report:
         tallies[total.task].results[total.result] += total.runs
     successes = history.successes(since, until)
     tasks = [
-        _task_line(
+        _task_figures(
             name,
             tally,
             facts.get(name),
@@ -113,8 +113,8 @@ def compile_report(status: Status, since: float, until: float) -> Report:
         )
         for name, tally in tallies.items()
     ]
-    leases = _lease_lines([*totals, *_present_holds(status, since, until)], until - since)
-    actions = [ActionLine(*row) for row in history.actions(since, until)]
+    leases = _lease_figures([*totals, *_present_holds(status, since, until)], until - since)
+    actions = [ActionRecord(*row) for row in history.actions(since, until)]
     return Report(since, until, sorted(tasks, key=_worst_first), leases, actions)
 
 
@@ -139,7 +139,7 @@ def _present_holds(status: Status, since: float, until: float) -> Iterator[RunTo
 def _longest_gap(
     successes: Successes, facts: Facts | None, since: float, until: float, now: float
 ) -> float | None:
-    """It runs from a success, even one before the range, to the next or to the range's end."""
+    """A gap runs from a success, even one before the range, to the next or the range's end."""
     start = successes.before
     if facts and start is None:
         if facts.last_success_at and facts.last_success_at <= since:  # pruned from history
@@ -154,11 +154,11 @@ def _longest_gap(
     return max((gap for gap in gaps if gap is not None and gap >= 0), default=None)
 
 
-def _task_line(
+def _task_figures(
     name: str, tally: _Tally, facts: Facts | None, is_open: bool, longest_gap: float | None
-) -> TaskLine:
+) -> TaskFigures:
     waits, results = sorted(tally.waits), tally.results
-    return TaskLine(
+    return TaskFigures(
         task=name,
         streaks=len(waits),
         open_streak=is_open,
@@ -175,22 +175,22 @@ def _task_line(
     )
 
 
-def _lease_lines(totals: list[RunTotal], length: float) -> list[LeaseLine]:
+def _lease_figures(totals: list[RunTotal], length: float) -> list[LeaseFigures]:
     holds, held_for = Counter[str](), defaultdict[str, float](float)
     for total in totals:
         if total.lease:  # a run within another's hold took none
             holds[total.lease] += total.holds
             held_for[total.lease] += total.seconds
-    lines = [
-        LeaseLine(lease, slots, holds[lease], seconds, seconds / (length * slots))
+    rows = [
+        LeaseFigures(lease, slots, holds[lease], seconds, seconds / (length * slots))
         for lease, seconds in held_for.items()
         for slots in [config().slots_of(lease)]
     ]
-    return sorted(lines, key=lambda line: (-line.utilisation, line.lease))
+    return sorted(rows, key=lambda row: (-row.utilisation, row.lease))
 
 
-def _worst_first(line: TaskLine) -> tuple[float, int, str]:
-    return -(line.worst_wait or 0) / (line.max_wait or 1), -line.failures, line.task
+def _worst_first(row: TaskFigures) -> tuple[float, int, str]:
+    return -(row.worst_wait or 0) / (row.max_wait or 1), -row.failures, row.task
 
 
 def _json(values: dict[str, Any]) -> dict[str, Any]:

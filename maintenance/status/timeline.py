@@ -22,7 +22,7 @@ from .current import Status
 
 BUCKETS = 240
 NAMED_TASKS = 12
-#: The lane of all tasks that have none of their own. No task can have this name.
+#: The row of all tasks that have none of their own. No task can have this name.
 OTHERS = ""
 _MOST_STREAKS = 200
 _MOST_PAUSES = 100
@@ -55,7 +55,7 @@ class Waited(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lane:
+class Row:
     task: str
     holds: list[Held] = field(default_factory=list)
     waits: list[Waited] = field(default_factory=list)
@@ -75,8 +75,8 @@ class Lane:
 class Timeline(NamedTuple):
     start: float
     end: float
-    lanes: list[Lane]  # those that waited too long first, `OTHERS` last
-    unnamed: int  # how many tasks share the lane `OTHERS`
+    rows: list[Row]  # those that waited too long first, `OTHERS` last
+    unnamed: int  # how many tasks share the row `OTHERS`
     pauses: list[Pause]
 
 
@@ -89,57 +89,57 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     # A run that has ended since the status was read is still among its holders.
     runs = models.Run.objects.filter(lease=lease, ended_at__gt=start, ended_at__lte=status.now)
 
-    lanes = _Lanes()
-    _add_present(lanes, status, lease, start, status.now)
-    _add_past_streaks(lanes, lease, start)
+    rows = _Rows()
+    _add_present(rows, status, lease, start, status.now)
+    _add_past_streaks(rows, lease, start)
     for task, count, failures, held, longest_wait in _totals(runs.values("task"), "task", start):
-        lane = lanes[task]
-        lane.runs, lane.failures, lane.held = lane.runs + count, failures, lane.held + held
-        lane.note_wait(longest_wait or 0, limits[task])
+        row = rows[task]
+        row.runs, row.failures, row.held = row.runs + count, failures, row.held + held
+        row.note_wait(longest_wait or 0, limits[task])
 
-    named = _most_telling(list(lanes.values()))
-    rest = [lane for task, lane in lanes.items() if task not in named]
+    named = _worth_naming(list(rows.values()))
+    rest = [row for task, row in rows.items() if task not in named]
     if rest:
         named[OTHERS] = _combined(rest)
-        limits[OTHERS] = max(limits[lane.task] for lane in rest)
+        limits[OTHERS] = max(limits[row.task] for row in rest)
     _add_runs(named, runs, start, bucket, limits)
-    for lane in named.values():
-        lane.holds = list(_joined_holds(lane.holds, bucket))
-        lane.waits = list(_joined_waits(lane.waits, bucket))
+    for row in named.values():
+        row.holds = list(_joined_holds(row.holds, bucket))
+        row.waits = list(_joined_waits(row.waits, bucket))
     return Timeline(start, status.now, list(named.values()), len(rest), _pauses(lease, start))
 
 
-class _Lanes(dict[str, Lane]):
-    def __missing__(self, task: str) -> Lane:
-        return self.setdefault(task, Lane(task))
+class _Rows(dict[str, Row]):
+    def __missing__(self, task: str) -> Row:
+        return self.setdefault(task, Row(task))
 
 
-def _add_present(lanes: _Lanes, status: Status, lease: str, start: float, now: float) -> None:
+def _add_present(rows: _Rows, status: Status, lease: str, start: float, now: float) -> None:
     for task in status.tasks:
         for call in task.facts.holds:
             if lease in call.leases and call.started_at:
-                lane, began = lanes[task.name], call.started_at
+                row, began = rows[task.name], call.started_at
                 end = min(now, call.held_until or now)
                 held = max(0, end - max(start, began))
                 if end > start:
-                    lane.holds.append(Held(max(start, began), end, held, ongoing=end == now))
-                    lane.runs, lane.held = lane.runs + 1, lane.held + held
+                    row.holds.append(Held(max(start, began), end, held, ongoing=end == now))
+                    row.runs, row.held = row.runs + 1, row.held + held
                 if call.waiting_since and began > start:
                     waited = began - call.waiting_since
-                    lane.waits.append(Waited(call.waiting_since, began, waited, call.max_wait))
-                    lane.note_wait(waited, call.max_wait)
+                    row.waits.append(Waited(call.waiting_since, began, waited, call.max_wait))
+                    row.note_wait(waited, call.max_wait)
         for state, seconds, limit, lease_set, _ in task.findings:
             if state in (State.WAITING, State.PAUSED) and lease in lease_set and seconds and limit:
-                lanes[task.name].waits.append(Waited(now - seconds, now, seconds, limit, True))
-                lanes[task.name].note_wait(seconds, limit)
+                rows[task.name].waits.append(Waited(now - seconds, now, seconds, limit, True))
+                rows[task.name].note_wait(seconds, limit)
         if (streak := task.facts.streak) and lease in streak.lease_set:
-            lane = lanes[task.name]
-            longest = max(streak.longest_wait, lane.longest_wait)
-            lane.streaks.append(Waited(streak.opened_at, now, longest, streak.max_wait, True))
+            row = rows[task.name]
+            longest = max(streak.longest_wait, row.longest_wait)
+            row.streaks.append(Waited(streak.opened_at, now, longest, streak.max_wait, True))
 
 
-def _add_past_streaks(lanes: _Lanes, lease: str, start: float) -> None:
-    """The longest of them. They show the waits that ended without a run."""
+def _add_past_streaks(rows: _Rows, lease: str, start: float) -> None:
+    """Add the longest past streaks, which also show the waits that ended without a run."""
     streaks = (
         models.PastStreak.objects.alias(found=StrIndex("lease_set", Value(json.dumps(lease))))
         .filter(found__gt=0, ended_at__gt=start)
@@ -148,8 +148,8 @@ def _add_past_streaks(lanes: _Lanes, lease: str, start: float) -> None:
     )
     for task, lease_set, opened_at, ended_at, longest, limit in streaks[:_MOST_STREAKS]:
         if lease in json.loads(lease_set):
-            lanes[task].streaks.append(Waited(opened_at, ended_at, longest, limit))
-            lanes[task].note_wait(longest, limit)
+            rows[task].streaks.append(Waited(opened_at, ended_at, longest, limit))
+            rows[task].note_wait(longest, limit)
 
 
 def _totals(groups: QuerySet[Any, Any], key: str, start: float, **more: Any) -> Iterable[Any]:
@@ -163,40 +163,40 @@ def _totals(groups: QuerySet[Any, Any], key: str, start: float, **more: Any) -> 
     return list(groups.annotate(**columns).values_list(key, *columns))
 
 
-def _most_telling(lanes: list[Lane]) -> dict[str, Lane]:
-    """Half the lanes go to the worst waits, and the rest to those who held longest."""
-    by_wait = sorted(lanes, key=lambda lane: (-lane.strain, lane.task))
-    by_hold = sorted(lanes, key=lambda lane: (-lane.held, -lane.strain, lane.task))
-    waiters = [lane for lane in by_wait[: NAMED_TASKS // 2] if lane.strain]
-    chosen = list({lane.task: lane for lane in (*waiters, *by_hold)}.values())[:NAMED_TASKS]
-    chosen.sort(key=lambda lane: (-max(1, lane.strain), lane.task))
-    return {lane.task: lane for lane in chosen}
+def _worth_naming(rows: list[Row]) -> dict[str, Row]:
+    """Half the rows go to the worst waits, and the rest to those who held longest."""
+    by_wait = sorted(rows, key=lambda row: (-row.strain, row.task))
+    by_hold = sorted(rows, key=lambda row: (-row.held, -row.strain, row.task))
+    waiters = [row for row in by_wait[: NAMED_TASKS // 2] if row.strain]
+    chosen = list({row.task: row for row in (*waiters, *by_hold)}.values())[:NAMED_TASKS]
+    chosen.sort(key=lambda row: (-max(1, row.strain), row.task))
+    return {row.task: row for row in chosen}
 
 
-def _combined(lanes: list[Lane]) -> Lane:
-    return Lane(
+def _combined(rows: list[Row]) -> Row:
+    return Row(
         OTHERS,
-        holds=[held for lane in lanes for held in lane.holds],
-        waits=[waited for lane in lanes for waited in lane.waits],
-        runs=sum(lane.runs for lane in lanes),
-        failures=sum(lane.failures for lane in lanes),
-        held=sum(lane.held for lane in lanes),
-        longest_wait=max(lane.longest_wait for lane in lanes),
-        strain=max(lane.strain for lane in lanes),
+        holds=[held for row in rows for held in row.holds],
+        waits=[waited for row in rows for waited in row.waits],
+        runs=sum(row.runs for row in rows),
+        failures=sum(row.failures for row in rows),
+        held=sum(row.held for row in rows),
+        longest_wait=max(row.longest_wait for row in rows),
+        strain=max(row.strain for row in rows),
     )
 
 
 def _add_runs(
-    lanes: dict[str, Lane],
+    rows: dict[str, Row],
     runs: QuerySet[models.Run],
     start: float,
     bucket: float,
     limits: dict[str, float],
 ) -> None:
-    tasks = list(lanes)
+    tasks = list(rows)
     named = [When(task=task, then=number) for number, task in enumerate(tasks) if task != OTHERS]
     groups = runs.values(
-        lane=Case(*named, default=len(named)), bucket=Floor((F("started_at") - start) / bucket)
+        row=Case(*named, default=len(named)), bucket=Floor((F("started_at") - start) / bucket)
     )
     edges = {
         "began": Min("started_at"),
@@ -205,20 +205,20 @@ def _add_runs(
         "until": Max("started_at", filter=Q(waiting_since__isnull=False)),
     }
     for number, count, failures, held, longest, began, ended, since, until in _totals(
-        groups, "lane", start, **edges
+        groups, "row", start, **edges
     ):
         if number < len(tasks):  # else its run was committed between the two queries
-            lane = lanes[tasks[number]]
-            lane.holds.append(Held(max(start, began), ended, held, count, failures))
+            row = rows[tasks[number]]
+            row.holds.append(Held(max(start, began), ended, held, count, failures))
             # An acceptable wait too short to see would be drawn far wider than it was.
-            if (longest or 0) > min(bucket / 4, limits[lane.task]):
-                lane.waits.append(Waited(since, until, longest, limits[lane.task]))
+            if (longest or 0) > min(bucket / 4, limits[row.task]):
+                row.waits.append(Waited(since, until, longest, limits[row.task]))
 
 
 def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
     """Overlapping holds become one, and so do neighbouring buckets that are about as busy."""
 
-    def blurred(held: Held) -> bool:
+    def too_fine(held: Held) -> bool:
         return held.runs > 1 or held.seconds < bucket / 2
 
     last = None
@@ -226,7 +226,7 @@ def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
         if last is None:
             last = held
         elif (
-            held.start - last.end < (bucket if blurred(held) and blurred(last) else 0)
+            held.start - last.end < (bucket if too_fine(held) and too_fine(last) else 0)
             and busy_quarters(held, bucket) == busy_quarters(last, bucket)
             and bool(held.failures) == bool(last.failures)
         ):

@@ -15,7 +15,7 @@ from maintenance.rules.records import Call, Pause
 from maintenance.rules.schedules import Schedule
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus
-from maintenance.times import exact_time
+from maintenance.times import exact_time, relative
 from maintenance.values import utc
 
 register = template.Library()
@@ -78,11 +78,7 @@ def schedule_link(context: RequestContext, schedule: Schedule, text: str) -> str
 @register.simple_tag(takes_context=True)
 def when(context: RequestContext, moment: float | None) -> str:
     """Like "5 min ago" or "in 2 h", by the database's clock."""
-    if not moment:
-        return "-"
-    age = context["now"] - moment
-    length = wording.duration(abs(age))
-    return _time(moment, f"{length} ago" if age >= 0 else f"in {length}")
+    return _time(moment, relative(moment, context["now"]) or "") if moment else "-"
 
 
 @register.simple_tag(takes_context=True)

@@ -9,10 +9,10 @@ TASKS = "tests.operator.alerting_tasks"
 
 
 def review_twice_more():
-    chore = PeriodicStep.objects.filter(name="alerts")
+    step = PeriodicStep.objects.filter(name="alerts")
     for _ in range(3):  # the third is won only after the second has begun
-        chore.update(due_at=0)
-        wait_until(chore.filter(due_at__gt=0).exists, "the chore")
+        step.update(due_at=0)
+        wait_until(step.filter(due_at__gt=0).exists, "the step")
 
 
 def outbox_is_empty():

@@ -123,10 +123,10 @@ def test_sweepers_that_all_see_the_change_announce_it_once(stage, alerts, monkey
         """As separate processes have."""
 
         def __init__(self):
-            self.line = database.Connection()
+            self.own = database.Connection()
 
         def __getattr__(self, name):
-            return getattr(self.line, name)
+            return getattr(self.own, name)
 
     run = fragile(stage)
     monkeypatch.setattr(review, "read_status", read_in_step)

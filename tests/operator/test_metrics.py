@@ -32,8 +32,8 @@ def scrape(client):
     assert response.status_code == 200
     return {
         (sample.name.removeprefix("maintenance_"), *dict(sample.labels).values()): sample.value
-        for processes in text_string_to_metric_families(response.text)
-        for sample in processes.samples
+        for gauge in text_string_to_metric_families(response.text)
+        for sample in gauge.samples
     }
 
 

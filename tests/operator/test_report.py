@@ -30,10 +30,10 @@ def test_figures_at_the_edges_of_the_range(stage):
         )  # fmt: skip
 
     report = compile_report(read_status(), 1000, 2000)
-    line = next(line for line in report.tasks if line.task == "backup")
-    assert (line.streaks, line.median_wait, line.p95_wait, line.over_max_wait) == (3, 20, 90, 1)
-    assert (line.runs, line.failures, line.longest_gap) == (2, 1, 800)
-    assert line.top_blockers == {"sync": 120}
+    row = next(row for row in report.tasks if row.task == "backup")
+    assert (row.streaks, row.median_wait, row.p95_wait, row.over_max_wait) == (3, 20, 90, 1)
+    assert (row.runs, row.failures, row.longest_gap) == (2, 1, 800)
+    assert row.top_blockers == {"sync": 120}
     assert {row.lease: row.utilisation for row in report.leases} == {"heavy": 0.25, "io": 0.1}
 
 

@@ -10,8 +10,8 @@ from maintenance.status.timeline import BUCKETS, NAMED_TASKS, OTHERS, read_timel
 from .admin_pages import past_streak, run, url
 
 
-def lanes(status, length=3600):
-    return {lane.task: lane for lane in read_timeline(status, "heavy", length).lanes}
+def rows(status, length=3600):
+    return {row.task: row for row in read_timeline(status, "heavy", length).rows}
 
 
 def test_runs_keep_their_exact_edges_and_count_only_within_the_period(stage):
@@ -25,7 +25,7 @@ def test_runs_keep_their_exact_edges_and_count_only_within_the_period(stage):
             run("sync", now - 500, now - 400, lease="Heavy"),
         ]
     )
-    (sync,) = lanes(status).values()
+    (sync,) = rows(status).values()
     edges = [round(now - edge) for bar in (*sync.holds, *sync.waits) for edge in bar[:2]]
     assert edges == [3600, 3000, 1000, 900, 1200, 1000]
     assert (sync.runs, sync.failures, round(sync.held)) == (2, 1, 700)
@@ -35,13 +35,13 @@ def test_present_wait_comes_first_and_stays_when_its_run_starts(stage):
     held = stage.start(stage.task("a-sync"))
     stage.call(stage.task("backup", max_wait=600))
     stage.pass_time(1800)
-    backup, sync = lanes(read_status()).values()
+    backup, sync = rows(read_status()).values()
     assert [(w.too_long, w.ongoing) for w in backup.waits] == [(True, True)]
     assert [hold.ongoing for hold in sync.holds] == [True]
 
     held.end()
     stage.work()
-    (wait,) = lanes(read_status())["backup"].waits
+    (wait,) = rows(read_status())["backup"].waits
     assert (wait.longest, wait.ongoing) == (pytest.approx(1800, abs=30), False)
 
 
@@ -49,8 +49,8 @@ def test_streak_that_ended_without_a_run_is_shown_on_its_own_lease(stage):
     status = read_status()
     for task, lease in (("backup", "heavy"), ("other", "Heavy"), ("quoted", 'x"heavy')):
         PastStreak.objects.create(**past_streak(task, status.now - 3000, status.now - 60, lease))
-    (lane,) = lanes(status).values()
-    assert (lane.task, [streak.too_long for streak in lane.streaks]) == ("backup", [True])
+    (row,) = rows(status).values()
+    assert (row.task, [streak.too_long for streak in row.streaks]) == ("backup", [True])
 
 
 def test_many_runs_make_few_bars_and_hide_no_long_wait(stage, django_assert_num_queries):
@@ -61,10 +61,10 @@ def test_many_runs_make_few_bars_and_hide_no_long_wait(stage, django_assert_num_
     )
     run("rare", status.now - 20, status.now - 19, waiting_since=start).save()
     with django_assert_num_queries(4):
-        found = lanes(status, 86400)
+        found = rows(status, 86400)
     assert (len(found), next(iter(found)), list(found)[-1]) == (NAMED_TASKS + 1, "rare", OTHERS)
-    assert sum(hold.runs for lane in found.values() for hold in lane.holds) == 5001
-    assert max(len(lane.holds) for lane in found.values()) <= BUCKETS
+    assert sum(hold.runs for row in found.values() for hold in row.holds) == 5001
+    assert max(len(row.holds) for row in found.values()) <= BUCKETS
 
 
 def test_bars_are_placed_alike_in_a_language_with_decimal_commas(stage, admin_client):
