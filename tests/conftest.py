@@ -96,6 +96,6 @@ def outcomes():
 @pytest.fixture(autouse=True)
 def _prepare_every_statement(monkeypatch):
     """As a worker comes to on PostgreSQL. Tests with real processes meet the plain form as well."""
-    connect = database._connect
-    monkeypatch.setattr(database, "_connect", lambda lasting: connect(lasting=True))
+    connect = database.connect
+    monkeypatch.setattr(database, "connect", lambda lasting: connect(lasting=True))
     monkeypatch.setattr(prepared, "_PREPARE_AT", 1)

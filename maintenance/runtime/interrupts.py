@@ -10,7 +10,7 @@ from maintenance.exceptions import LeaseLost
 
 from .native import under_gevent
 
-# Ignored by default and unused by Celery, so a stray one harms nothing. Windows has none.
+# SIGURG is ignored by default and unused by Celery, so a stray one is harmless. Windows lacks it.
 _SIGNAL = getattr(signal, "SIGURG", None)
 _on_main_thread: list["Interrupt"] = []
 

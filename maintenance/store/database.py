@@ -8,8 +8,10 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import TypeVar
 
+from django.conf import settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -27,7 +29,7 @@ class Connection:
     """One connection, used by one thread at a time."""
 
     def __init__(self) -> None:
-        #: Only workers keep it open: anywhere else nothing would come back to close it.
+        #: Only workers keep the connection open. In other processes nothing would close it.
         self.keep_open = False
         self._users = 0
         self._lock = threading.RLock()
@@ -52,7 +54,7 @@ class Connection:
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
-        """Spare a block that uses the line again and again from reconnecting each time."""
+        """Keep the connection open within the block, instead of reconnecting for each use."""
         with self._lock:
             self._users += 1
         try:
@@ -67,14 +69,13 @@ class Connection:
         with self._lock:
             session, self._session = self._session, None
             if session is not None:
-                with suppress(Error):
-                    session.connection.close()
+                session.close()
 
     def _attempt(self, work: Callable[[Session], T]) -> T:
         healthy = False
         try:
             if self._session is None:
-                self._session = _connect(lasting=self.keep_open)
+                self._session = connect(lasting=self.keep_open)
             result = self._session.do(work)
             healthy = True
             return result
@@ -83,13 +84,13 @@ class Connection:
                 self.close()
 
     def _abandon(self) -> None:
-        # Closing the parent's connection, even by garbage collection, would end its session.
+        # A forked child keeps a reference, since garbage collection would close the parent's
+        # connection.
         self._inherited.append(self._session)
         self._session, self._lock = None, threading.RLock()
 
 
-#: For decisions; for renewals, which must not queue behind them; and for status, which must not
-#: hold them up.
+#: Separate, so that renewals never wait for a decision, and decisions never wait for status.
 main, heartbeat, status = Connection(), Connection(), Connection()
 
 
@@ -98,18 +99,18 @@ def django_connection() -> BaseDatabaseWrapper:
 
 
 def prefer_immediate_transactions() -> None:
-    """In SQLite's default mode, a lease write fails an `atomic()` block that has only read yet."""
+    """In SQLite's default mode, our writes would fail an `atomic()` that reads, then writes."""
     if django_connection().vendor == "sqlite":
         django_connection().settings_dict["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
 
 
 def in_test_transaction() -> bool:
-    """Whether a second connection would see another world than this thread's test does."""
+    """Whether this thread runs a test whose data a second connection could not see."""
     connection = django_connection()
     blocks = connection.atomic_blocks
     return bool(
         (blocks and getattr(blocks[0], "_from_testcase", False))
-        # How Django's test cases forbid a database. Profilers wrap `cursor` too.
+        # Django's test cases forbid a database by replacing `cursor` with this class.
         or type(connection.cursor).__name__ == "_DatabaseFailure"
         or (connection.vendor == "sqlite" and connection.is_in_memory_db())  # type: ignore[attr-defined]
     )
@@ -124,25 +125,55 @@ def open_transaction() -> BaseDatabaseWrapper | None:
     return None
 
 
-def _connect(*, lasting: bool) -> Session:
-    connection: BaseDatabaseWrapper = connections.create_connection(database_alias())
-    dialect = dialect_of(connection.vendor)
-    project = connection.settings_dict
-    options = {**dialect.default_options, **project["OPTIONS"]}
-    for name, value in dialect.forced_options.items():
-        if value or name in options:
-            options[name] = value
-    connection.settings_dict = {**project, "AUTOCOMMIT": True, "OPTIONS": options}
+def connect(*, lasting: bool) -> Session:
+    """Open a connection of our own. A `lasting` one is worth preparing statements on."""
+    project = django_connection()
+    connection = _unpooled_copy(project)
     connection.inc_thread_sharing()
     try:
         session = Session(connection)
-        for sql in dialect.on_connect:
-            session.write(sql)
-        session.flush()
+        session.do(lambda session: _set_up(session, project))
         if lasting:
-            session.prepare_from_now_on()
+            session.do(Session.prepare_from_now_on)
     except BaseException:
         with suppress(Error):
             connection.close()
         raise
     return session
+
+
+def _unpooled_copy(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
+    """A wrapper of Django's stock backend, with the parameters that the project's ENGINE gives.
+
+    A pooling ENGINE would spend a slot on us, and hand our session settings to its next user.
+    """
+    dialect = dialect_of(project.vendor)
+    options = {**dialect.default_options, **project.settings_dict["OPTIONS"]}
+    for name, value in dialect.forced_options.items():
+        if value or name in options:
+            options[name] = value
+    own_settings = {**project.settings_dict, "AUTOCOMMIT": True, "OPTIONS": options}
+    stock = next((c for c in type(project).__mro__ if c.__module__ == dialect.backend), None)
+    if stock is None:
+        return type(project)(own_settings, project.alias)
+
+    engine = copy(project)
+    engine.settings_dict = own_settings
+    # Upper-case names, such as MAX_CONNS, are meant for a pool. No driver accepts them.
+    params = {k: v for k, v in engine.get_connection_params().items() if not k.isupper()}
+    connection: BaseDatabaseWrapper = stock(own_settings, project.alias)
+    vars(connection).update(
+        get_connection_params=lambda: params,
+        # MySQL's backend sets this while it works out the parameters.
+        isolation_level=getattr(engine, "isolation_level", None),
+    )
+    return connection
+
+
+def _set_up(session: Session, project: BaseDatabaseWrapper) -> None:
+    for sql in session.dialect.on_connect:
+        session.write(sql)
+    # Under django-tenants our tables are in the shared schema, whichever tenant is active.
+    schema = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    if schema != "public" and hasattr(project, "set_schema_to_public"):
+        session.write("SET search_path = %s", schema)

@@ -1,4 +1,4 @@
-"""Everything that differs between the databases. The logic above this file is the same for all."""
+"""The SQL and connection options that differ between the databases."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,17 +25,20 @@ class Dialect:
     row_lock: str = " FOR UPDATE"
     on_conflict: str = "ON CONFLICT ({key}) DO UPDATE SET"
     proposed: str = "excluded.{column}"
-    #: Writers already take turns for the whole database.
+    #: A write transaction locks the whole database, so finer locks gain nothing.
     single_writer: bool = False
-    #: Connection options: those a project's own override, and those that override a project's.
+    #: The module of the Django backend that we connect through. None means the project's ENGINE.
+    backend: str | None = None
+    #: The project's OPTIONS override the default options, and the forced ones override both.
     default_options: Mapping[str, object] = field(default_factory=dict)
     forced_options: Mapping[str, object] = field(default_factory=dict)
 
 
 DIALECTS = {
     "postgresql": Dialect(
+        backend="django.db.backends.postgresql.base",
         clock="date_part('epoch', clock_timestamp())",
-        # Nothing outlives the transaction, for the sake of PgBouncer's transaction mode.
+        # SET LOCAL, because PgBouncer may give the session to another client after the commit.
         begin=(
             "BEGIN ISOLATION LEVEL READ COMMITTED",
             *(f"SET LOCAL {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
@@ -49,11 +52,16 @@ DIALECTS = {
         forced_options={"pool": None, "server_side_binding": False},
     ),
     "mysql": Dialect(
+        backend="django.db.backends.mysql.base",
         clock="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
         # MySQL has no timeout for idle transactions alone.
         begin=(f"SET SESSION wait_timeout = {IDLE_SECONDS}", "BEGIN"),
         commit=("COMMIT", "SET SESSION wait_timeout = DEFAULT"),
-        on_connect=(f"SET SESSION innodb_lock_wait_timeout = {_LOCK_SECONDS}",),
+        # Both are below the read timeout, so the server never runs a statement we have given up on.
+        on_connect=(
+            f"SET SESSION innodb_lock_wait_timeout = {_LOCK_SECONDS}",
+            f"SET SESSION lock_wait_timeout = {_LOCK_SECONDS}",
+        ),
         on_conflict="ON DUPLICATE KEY UPDATE",
         proposed="VALUES({column})",
         default_options={

@@ -24,19 +24,18 @@ def marks(values: Collection[object]) -> str:
 
 
 class Session:
-    """Statements are queued, and sent when an answer is needed.
+    """Statements are queued, and sent when a result is needed.
 
     They bypass Django's cursor wrappers, whose query log would hold parked arguments.
     """
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
-        connection.ensure_connection()
         self.connection = connection
         self.prepared: Prepared | None = None
-        with connection.wrap_database_errors:
-            self._cursor: Any = connection.create_cursor()
+        # Through the backend's own hook, in which django-tenants sets the search path.
+        self._cursor: Any = connection._cursor().cursor  # type: ignore[attr-defined]
         self._queued: list[Statement] = []
-        self._answers: dict[Statement, list[Row]] = {}
+        self._results: dict[Statement, list[Row]] = {}
         self._on_commit: list[Callable[[], object]] = []
         # Only psycopg 3 returns the results of several statements, and only with client binding.
         self.batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
@@ -52,14 +51,18 @@ class Session:
         return Statement(f"SELECT {self.dialect.clock}")
 
     def prepare_from_now_on(self) -> None:
-        """Unless a pooler such as PgBouncer is in between: it announces a made-up process id."""
+        """Use prepared statements, unless a pooler such as PgBouncer shares the server session."""
         if not self.batches:
             return
         ((actual,),) = self.select("SELECT pg_backend_pid()")
+        # A pooler announces a made-up process id.
         if actual == self._cursor.connection.info.backend_pid:
             self._queued += map(Statement, SESSION_SETUP)
-            self.flush()
             self.prepared = Prepared()
+
+    def close(self) -> None:
+        with suppress(Error):
+            self.connection.close()
 
     def do(self, work: Callable[["Session"], T]) -> T:
         """One piece of work. Its writes are sent when it returns, and dropped if it raises."""
@@ -69,7 +72,7 @@ class Session:
             return result
         finally:
             self._queued.clear()
-            self._answers.clear()
+            self._results.clear()
 
     def write(self, sql: str, *params: object) -> None:
         self._queued.append(Statement(sql, params))
@@ -78,17 +81,17 @@ class Session:
         self._on_commit.append(callback)
 
     def expect(self, *queries: Statement) -> None:
-        """Let queries that will be asked ride along with the next round trip."""
+        """Prefetch these queries in the next round trip, if the driver can."""
         if self.batches:
             self._queued += queries
 
     def rows(self, query: Statement) -> list[Row]:
-        """The query's rows. Asking twice in one piece of work gives the first answer."""
-        if query not in self._answers:
+        """The query's rows. They are cached until the transaction or the piece of work ends."""
+        if query not in self._results:
             if query not in self._queued:
                 self._queued.append(query)
             self.flush()
-        return self._answers[query]
+        return self._results[query]
 
     def select(self, sql: str, *params: object) -> list[Row]:
         return self.rows(Statement(sql, params))
@@ -132,7 +135,7 @@ class Session:
             return self._send(self._cursor, queued)
 
     def _send(self, cursor: Any, queued: list[Statement]) -> int:
-        reads = [n for n, statement in enumerate(queued) if statement.sql.startswith("SELECT")]
+        reads = [n for n, (sql, _) in enumerate(queued) if sql.startswith(("SELECT", "SHOW"))]
         if self.batches:
             params = [value for statement in queued for value in statement.params]
             cursor.execute(";".join(self._texts(cursor, queued)), params)
@@ -143,7 +146,7 @@ class Session:
             elif position:
                 cursor.nextset()
             if position in reads:
-                self._answers[statement] = list(cursor.fetchall())
+                self._results[statement] = list(cursor.fetchall())
         return int(cursor.rowcount)
 
     def _texts(self, cursor: Any, queued: list[Statement]) -> list[str]:
@@ -164,9 +167,10 @@ class Session:
             rollback = ("ROLLBACK TO SAVEPOINT maintenance", *commit)
         else:
             begin, commit = self.dialect.begin, self.dialect.commit
-            begin = begin[:1] if self.prepared else begin  # its session has the timeouts
+            if self.prepared:
+                begin = begin[:1]  # SESSION_SETUP has set the timeouts already.
             rollback = ("ROLLBACK", *commit[1:])
-        self._answers.clear()
+        self._results.clear()
         self._queued += map(Statement, begin)
         try:
             yield
@@ -181,5 +185,5 @@ class Session:
                 self.flush()
             raise
         finally:
-            self._answers.clear()
+            self._results.clear()
             self._on_commit.clear()

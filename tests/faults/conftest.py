@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 from tests.faults.proxy import Proxy
-from tests.faults.servers import PostgreSQL, Redis
+from tests.faults.servers import MariaDB, MySQL, PostgreSQL, Redis
 
 #: Longer than any test may take: with this TTL, a lease that comes free has not simply expired.
 ENDLESS = 3600
@@ -10,6 +12,14 @@ ENDLESS = 3600
 @pytest.fixture(scope="session")
 def postgresql():
     with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mysql():
+    """MariaDB, or the MySQL that is installed in the folder FAULTS_MYSQL_PREFIX."""
+    prefix = os.environ.get("FAULTS_MYSQL_PREFIX")
+    with MySQL(prefix) if prefix else MariaDB() as server:
         yield server
 
 

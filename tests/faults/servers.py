@@ -119,6 +119,44 @@ class PostgreSQL(Server):
         self.query(sql, [database])
 
 
+class MariaDB(Server):
+    dump_program = "mariadb-dump"
+
+    @property
+    def url(self):
+        return f"mysql://root@{HOST}:{self.port}/mysql"
+
+    @property
+    def options(self):
+        return ["--no-defaults", f"--datadir={self.directory}/data", "--innodb-log-file-size=8M"]
+
+    def prepare(self):
+        root = "--auth-root-authentication-method=normal"
+        command = [find_program("mariadb-install-db"), *self.options, root, "--skip-test-db"]
+        subprocess.run(command, capture_output=True, check=True, cwd=self.directory, **UNPRIVILEGED)
+
+    def command(self):
+        network = [f"--bind-address={HOST}", f"--port={self.port}", "--socket=server.sock"]
+        return [find_program("mariadbd"), *self.options, *network]
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
+
+
+class MySQL(MariaDB):
+    def __init__(self, prefix):
+        self.programs = Path(prefix, "bin")
+        self.dump_program = str(self.programs / "mysqldump")
+
+    def prepare(self):
+        command = [self.programs / "mysqld", *self.options, "--initialize-insecure"]
+        subprocess.run(command, capture_output=True, check=True, cwd=self.directory, **UNPRIVILEGED)
+
+    def command(self):
+        return [self.programs / "mysqld", *super().command()[1:], "--mysqlx=OFF"]
+
+
 class Redis(Server):
     """Its append-only file outlives a crash, so only a flush loses messages."""
 

@@ -63,6 +63,61 @@ def test_body_that_takes_all_of_a_psycopg_pool_keeps_its_lease(make_site, pool):
     assert_lease_outlasts(site, 2 * TTL, "transactional")
 
 
+SESSION_STATE = {
+    "postgresql": (
+        "SELECT name, setting FROM pg_settings "
+        "UNION SELECT name, statement FROM pg_prepared_statements"
+    ),
+    "mysql": (
+        "SELECT @@wait_timeout, @@lock_wait_timeout, @@innodb_lock_wait_timeout, @@autocommit, "
+        "@@character_set_client"
+    ),
+}
+
+
+@pytest.fixture(params=["postgresql", pytest.param("mysql", marks=pytest.mark.servers("mariadbd"))])
+def pooled_site(request, make_site):
+    """A site whose ENGINE pools a single connection."""
+    options = {
+        "ENGINE": f"dj_db_conn_pool.backends.{request.param}",
+        "POOL_OPTIONS": {"POOL_SIZE": 1, "MAX_OVERFLOW": 0, "TIMEOUT": 10},
+    }
+    url = request.getfixturevalue(request.param).url
+    return make_site(ttl=TTL, database_url=url, database_options=options)
+
+
+def test_pooling_engine_never_gets_our_session_settings(pooled_site):
+    before = pooled_site.call(read_session_state)
+    pooled_site.call(use_leases_as_a_worker_does)
+    assert pooled_site.call(read_session_state) == before
+
+
+def read_session_state():
+    from django.db import connection
+
+    with connection.cursor() as cursor:
+        cursor.execute(SESSION_STATE[connection.vendor])
+        return set(cursor.fetchall())
+
+
+def use_leases_as_a_worker_does():
+    from maintenance import hold
+    from maintenance.store import database
+
+    database.main.keep_open = True
+    for _ in range(12):
+        with hold("heavy"):
+            pass
+    database.main.close()
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_pooling_engine_keeps_its_only_connection_for_the_body(pooled_site, pool):
+    pooled_site.worker(pool=pool)
+
+    assert_lease_outlasts(pooled_site, 2 * TTL, "transactional")
+
+
 def test_leases_on_an_alias_of_their_own(make_site, postgresql):
     site, project = make_site(ttl=TTL, maintenance={"DATABASE": "leases"}), make_site()
     site.settings["DATABASES"] = {
