@@ -1,5 +1,6 @@
-from celery import Celery
+from django.conf import settings
+from django.utils.module_loading import import_string
 
-app = Celery("site")
+app = import_string(getattr(settings, "SITE_APP_CLASS", "celery.Celery"))("site")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()

@@ -1,0 +1,1 @@
+"""A django-tenants project: its tenant model and its one task."""
