@@ -3,7 +3,7 @@
 install_system_packages() {
     local package missing=()
     for package in build-essential chromium chromium-driver git libmariadb-dev \
-        mariadb-client pgbouncer pkg-config postgresql prometheus redis-server; do
+        mariadb-client mariadb-server pgbouncer pkg-config postgresql prometheus redis-server; do
         [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
             missing+=("$package")
     done

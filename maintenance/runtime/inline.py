@@ -172,7 +172,7 @@ def _end(guard: Guard, held: Hold, error: BaseException | None, started: float) 
     """Put the run on record, and raise whatever the caller should see in place of its outcome."""
     ending, lost = _ending(held, error), error if type(error) is LeaseLost else None
     decided: Decided[Any] | None = None
-    if held._renewal:
+    if isinstance(held._renewal, Renewal):
         decided = release(held, held._renewal, ending, guard.spec)
         lost = loss_unseen(ending, follow_up(decided) if decided else None) or lost
     elif (
