@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 from django.db import connections
 
+from maintenance.store.database import bypass_pools_in_this_thread
+
 #: A fork waits for a background call until that call has run for this long.
 _FORK_WAIT_SECONDS = 2.0
 
@@ -40,6 +42,7 @@ class BackgroundCall:
 
     def _run(self) -> None:
         try:
+            bypass_pools_in_this_thread()
             self._work()
         finally:
             try:

@@ -8,12 +8,11 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from copy import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from django.conf import settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import load_backend
 
 from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
@@ -128,13 +127,28 @@ def open_transaction() -> BaseDatabaseWrapper | None:
 def connect(*, lasting: bool) -> Session:
     """Open a connection of our own. A `lasting` one is worth preparing statements on."""
     project = django_connection()
-    connection = _unpooled_copy(project)
+    dialect = dialect_of(project.vendor)
+    options = {**dialect.default_options, **project.settings_dict["OPTIONS"]}
+    for name, value in dialect.forced_options.items():
+        if value or name in options:
+            options[name] = value
+    own = {**project.settings_dict, "AUTOCOMMIT": True, "OPTIONS": options}
+    engine = load_backend(own["ENGINE"]).DatabaseWrapper(own, project.alias)
+    connection = _without_pool(engine)
     connection.inc_thread_sharing()
+
+    def set_up(session: Session) -> None:
+        for sql in dialect.on_connect:
+            session.write(sql)
+        # Under django-tenants our tables are in the shared schema, whichever tenant is active.
+        if _has_tenants(engine) and engine.schema_name != "public":
+            session.write("SET search_path = %s", engine.schema_name)
+        if lasting:
+            session.prepare_from_now_on()
+
     try:
         session = Session(connection)
-        session.do(lambda session: _set_up(session, project))
-        if lasting:
-            session.do(Session.prepare_from_now_on)
+        session.do(set_up)
     except BaseException:
         with suppress(Error):
             connection.close()
@@ -142,38 +156,44 @@ def connect(*, lasting: bool) -> Session:
     return session
 
 
-def _unpooled_copy(project: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
-    """A wrapper of Django's stock backend, with the parameters that the project's ENGINE gives.
+def bypass_pools_in_this_thread() -> None:
+    """For our background threads, which use the ORM in a worker's main process.
+
+    A connection that they left in a pool would be shared by every process forked afterwards.
+    """
+    for engine in connections.all():
+        stock = _stock_backend(engine)
+        may_pool = stock and type(engine).get_new_connection is not stock.get_new_connection
+        # Code that runs in these threads may need django-tenants' wrapper.
+        if may_pool and not _has_tenants(engine):
+            connections[engine.alias] = _without_pool(engine)
+
+
+def _without_pool(engine: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
+    """A wrapper of Django's stock backend that connects with the parameters that `engine` gives.
 
     A pooling ENGINE would spend a slot on us, and hand our session settings to its next user.
     """
-    dialect = dialect_of(project.vendor)
-    options = {**dialect.default_options, **project.settings_dict["OPTIONS"]}
-    for name, value in dialect.forced_options.items():
-        if value or name in options:
-            options[name] = value
-    own_settings = {**project.settings_dict, "AUTOCOMMIT": True, "OPTIONS": options}
-    stock = next((c for c in type(project).__mro__ if c.__module__ == dialect.backend), None)
+    stock = _stock_backend(engine)
     if stock is None:
-        return type(project)(own_settings, project.alias)
+        return engine
+    connection = stock(engine.settings_dict, engine.alias)
 
-    engine = copy(project)
-    engine.settings_dict = own_settings
-    # Upper-case names, such as MAX_CONNS, are meant for a pool. No driver accepts them.
-    params = {k: v for k, v in engine.get_connection_params().items() if not k.isupper()}
-    connection: BaseDatabaseWrapper = stock(own_settings, project.alias)
-    vars(connection).update(
-        get_connection_params=lambda: params,
-        # MySQL's backend sets this while it works out the parameters.
-        isolation_level=getattr(engine, "isolation_level", None),
-    )
+    def get_connection_params() -> dict[str, Any]:
+        params = engine.get_connection_params()
+        # MySQL's backend sets this attribute while it works out the parameters.
+        vars(connection)["isolation_level"] = getattr(engine, "isolation_level", None)
+        # Upper-case names, such as MAX_CONNS, are meant for a pool. No driver accepts them.
+        return {name: value for name, value in params.items() if not name.isupper()}
+
+    vars(connection)["get_connection_params"] = get_connection_params
     return connection
 
 
-def _set_up(session: Session, project: BaseDatabaseWrapper) -> None:
-    for sql in session.dialect.on_connect:
-        session.write(sql)
-    # Under django-tenants our tables are in the shared schema, whichever tenant is active.
-    schema = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
-    if schema != "public" and hasattr(project, "set_schema_to_public"):
-        session.write("SET search_path = %s", schema)
+def _stock_backend(engine: BaseDatabaseWrapper) -> type[BaseDatabaseWrapper] | None:
+    modules = ("django.db.backends.postgresql.base", "django.db.backends.mysql.base")
+    return next((base for base in type(engine).__mro__ if base.__module__ in modules), None)
+
+
+def _has_tenants(engine: BaseDatabaseWrapper) -> bool:
+    return hasattr(engine, "set_schema_to_public")

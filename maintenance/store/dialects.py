@@ -27,8 +27,6 @@ class Dialect:
     proposed: str = "excluded.{column}"
     #: A write transaction locks the whole database, so finer locks gain nothing.
     single_writer: bool = False
-    #: The module of the Django backend that we connect through. None means the project's ENGINE.
-    backend: str | None = None
     #: The project's OPTIONS override the default options, and the forced ones override both.
     default_options: Mapping[str, object] = field(default_factory=dict)
     forced_options: Mapping[str, object] = field(default_factory=dict)
@@ -36,7 +34,6 @@ class Dialect:
 
 DIALECTS = {
     "postgresql": Dialect(
-        backend="django.db.backends.postgresql.base",
         clock="date_part('epoch', clock_timestamp())",
         # SET LOCAL, because PgBouncer may give the session to another client after the commit.
         begin=(
@@ -52,7 +49,6 @@ DIALECTS = {
         forced_options={"pool": None, "server_side_binding": False},
     ),
     "mysql": Dialect(
-        backend="django.db.backends.mysql.base",
         clock="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
         # MySQL has no timeout for idle transactions alone.
         begin=(f"SET SESSION wait_timeout = {IDLE_SECONDS}", "BEGIN"),

@@ -75,6 +75,7 @@ class Sweeper:
             yield
 
     def _loop(self, name: str) -> None:
+        database.bypass_pools_in_this_thread()
         while not self._stop.is_set():
             with self._busy[name]:
                 self._attempt(self._steps[name])

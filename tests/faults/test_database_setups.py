@@ -118,6 +118,25 @@ def test_pooling_engine_keeps_its_only_connection_for_the_body(pooled_site, pool
     assert_lease_outlasts(pooled_site, 2 * TTL, "transactional")
 
 
+def test_sweeper_leaves_no_connection_in_the_pool_for_forked_processes_to_share(pooled_site):
+    site = pooled_site
+    imports = {"CELERY_IMPORTS": ["tests.faults.pool_tasks"]}
+    site.worker(args=["--max-tasks-per-child=1"], settings=imports)
+    site.wait_until(lambda: site.call(has_pruned), "the sweeper to use the ORM")
+
+    calls = [site.send("connection_id") for _ in range(6)]
+
+    ids = [site.result(call) for call in calls]
+    assert all(isinstance(each, int) for each in ids)
+    assert len(set(ids)) == len(ids)
+
+
+def has_pruned():
+    from maintenance.models import PeriodicStep
+
+    return PeriodicStep.objects.filter(name="prune").exists()
+
+
 def test_leases_on_an_alias_of_their_own(make_site, postgresql):
     site, project = make_site(ttl=TTL, maintenance={"DATABASE": "leases"}), make_site()
     site.settings["DATABASES"] = {
