@@ -7,7 +7,6 @@ from django.core.management import call_command
 from django.db.migrations.recorder import MigrationRecorder
 from django.urls import path
 from django.utils import timezone
-from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from maintenance.alerts import review
 from maintenance.metrics import MetricsView
@@ -19,6 +18,10 @@ from tests.contract.stage import state
 from .admin_pages import url
 from .command_tools import maintenance
 from .watched import now
+
+pytest.importorskip("django_celery_beat")
+
+from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 HOUR, DAY = 3600, 86400
 urlpatterns = [
