@@ -19,12 +19,12 @@ class TaskAdmin(StatusAdmin):
     pages = {
         "changelist": task_list,
         "detail": task_page,
-        "run": actions.run(Scope.TASK),
-        "pause": actions.pause(Scope.TASK),
-        "resume": actions.resume(Scope.TASK),
-        "forget": actions.forget(Scope.TASK),
-        "pause_all": actions.pause(Scope.ALL),
-        "resume_all": actions.resume(Scope.ALL),
+        "run": actions.page(actions.run, "run_task", Scope.TASK),
+        "pause": actions.page(actions.pause, "pause_task", Scope.TASK),
+        "resume": actions.page(actions.resume, "resume_task", Scope.TASK),
+        "forget": actions.page(actions.forget, "forget_task", Scope.TASK),
+        "pause_all": actions.page(actions.pause, "pause_task", Scope.ALL),
+        "resume_all": actions.page(actions.resume, "resume_task", Scope.ALL),
     }
 
 
@@ -36,9 +36,9 @@ class LeaseAdmin(StatusAdmin):
     pages = {
         "changelist": lease_list,
         "detail": lease_page,
-        "pause": actions.pause(Scope.LEASE),
-        "resume": actions.resume(Scope.LEASE),
-        "release": actions.release(Scope.LEASE),
+        "pause": actions.page(actions.pause, "pause_task", Scope.LEASE),
+        "resume": actions.page(actions.resume, "resume_task", Scope.LEASE),
+        "release": actions.page(actions.release, "release_lease", Scope.LEASE),
     }
 
 

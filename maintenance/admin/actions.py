@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -43,27 +43,21 @@ class Proposal:
 Proposer = Callable[[HttpRequest, Status, Scope, str], Proposal]
 
 
-def _action(permission: str) -> Callable[[Proposer], Callable[[Scope], Page]]:
-    """Makes a page for each scope. A proposer raises `OperationError` to refuse."""
-
-    def decorate(propose: Proposer) -> Callable[[Scope], Page]:
-        def page_for(scope: Scope) -> Page:
-            @wraps(propose)
-            def page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
-                if not request.user.has_perm(f"maintenance.{permission}"):
-                    raise PermissionDenied
-                return _confirm(admin, request, status, scope, propose)
-
-            return page
-
-        return page_for
-
-    return decorate
+def page(propose: Proposer, permission: str, scope: Scope) -> Page:
+    """The page that confirms an action. `propose` raises `OperationError` to refuse it."""
+    return partial(_confirm, propose, permission, scope)
 
 
 def _confirm(
-    admin: StatusAdmin, request: HttpRequest, status: Status, scope: Scope, propose: Proposer
+    propose: Proposer,
+    permission: str,
+    scope: Scope,
+    admin: StatusAdmin,
+    request: HttpRequest,
+    status: Status,
 ) -> HttpResponse:
+    if not request.user.has_perm(f"maintenance.{permission}"):
+        raise PermissionDenied
     name = "" if scope == Scope.ALL else name_in(request)
     listing = page_url(request, f"{admin.opts.model_name}_changelist")
     back = page_url(request, f"{scope}_detail", name=name) if name else listing
@@ -91,7 +85,6 @@ def _confirm(
     )
 
 
-@_action("run_task")
 def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     schedules = _task(status, name).facts.schedules
     needs_arguments = not manual_runs.takes(manual_runs.sendable(name))
@@ -116,7 +109,6 @@ def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Propos
     )
 
 
-@_action("pause_task")
 def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     now, what = status.now or 0, _target(scope, name)
     if scope == Scope.TASK:
@@ -148,7 +140,6 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     )
 
 
-@_action("resume_task")
 def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     what = _target(scope, name)
     if not (pauses := _pauses(status, scope, name)):
@@ -167,7 +158,6 @@ def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
     )
 
 
-@_action("release_lease")
 def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     holders = lease_named(status, name).holders
     held = next((call for call in holders if str(call.turn) == request.GET.get("fence")), None)
@@ -200,7 +190,6 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
     )
 
 
-@_action("forget_task")
 def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     task = _task(status, name)
     waiting = sum(wait.calls for wait in task.facts.waits)
