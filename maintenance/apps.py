@@ -1,7 +1,10 @@
+import re
+
 from django.apps import AppConfig
 from django.conf import settings
 from django.core.checks import register
-from django.db.models.signals import post_migrate
+from django.db.models.signals import post_migrate, pre_migrate
+from django.views.debug import get_default_exception_reporter_filter
 
 
 class MaintenanceConfig(AppConfig):
@@ -12,22 +15,31 @@ class MaintenanceConfig(AppConfig):
     def ready(self) -> None:
         from . import checks
         from .beat import periodic_tasks, receivers
-        from .celery import discovery
-        from .conf import hide_notify_urls, parse
-        from .store import database
-        from .sweeper import clocks, hooks
+        from .celery import discovery, publisher, worker
+        from .conf import parse
+        from .operations import clocks, deploys
+        from .store import database, transactions
+        from .sweeper import threads
 
         register(checks.check_project, "maintenance")
-        hooks.connect()
+        transactions.carry_out = publisher.carry_out
+        worker.connect(threads.Sweeper)
+        pre_migrate.connect(deploys.refuse_to_strand_calls, sender=self)
         if periodic_tasks.installed():
             receivers.connect()
-        # A wrong setting is for the system check to report.
-        setting = getattr(settings, "MAINTENANCE", {})
-        parsed, problems = parse(setting)
-        hide_notify_urls(setting, parsed)
-        if problems:
+        parsed, problems = parse(getattr(settings, "MAINTENANCE", {}))
+        if problems or parsed.notify:
+            _hide_in_error_reports("NOTIFY")
+        if problems:  # for the system check to report
             return
         post_migrate.connect(clocks.start_after_migrate, sender=self)
         database.prefer_immediate_transactions()
         if parsed.tasks:
             discovery.adopt_listed_tasks()
+
+
+def _hide_in_error_reports(key: str) -> None:
+    """Django's error pages and mails print every setting whose name does not sound secret."""
+    report_filter = get_default_exception_reporter_filter()
+    if hidden := getattr(report_filter, "hidden_settings", None):
+        report_filter.hidden_settings = re.compile(f"{hidden.pattern}|^{key}$", hidden.flags)

@@ -6,7 +6,6 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import Any
 
-from celery import Celery
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
@@ -14,11 +13,11 @@ from django.db import connections
 
 from .alerts.targets import targets_of
 from .beat import periodic_tasks
-from .celery import apps as celery_apps
-from .celery.discovery import guarded_tasks, import_problem
+from .celery.discovery import all_tasks, guarded_tasks, import_problem
+from .celery.guard import guard_of
 from .celery.task import LeasedTask
 from .conf import Config, database_alias, parse
-from .options import OPTION_NAMES
+from .rules.options import OPTION_NAMES
 from .store.dialects import dialect_of
 
 _Messages = Iterator[checks.CheckMessage]
@@ -68,8 +67,7 @@ def _tasks(parsed: Config) -> _Messages:
         return
     guarded = guarded_tasks()
     yield from _slots(parsed, guarded)
-    apps = [app for app in celery_apps.loaded() if vars(app)["autofinalize"]]
-    tasks = {name: task for app in apps for name, task in app.tasks.items()} | guarded
+    tasks = all_tasks() | guarded
     for name in sorted(parsed.tasks.keys() - tasks.keys()):
         close = get_close_matches(name, tasks, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "Is its module in Celery's `imports`?"
@@ -77,15 +75,14 @@ def _tasks(parsed: Config) -> _Messages:
         yield _message("W001", text, hint)
     for _, task in sorted(tasks.items()):
         yield from _options(task)
-    for app in apps:
-        yield from _unseen_schedules(app, guarded)
+    yield from _unseen_schedules(guarded)
 
 
 def _slots(parsed: Config, guarded: dict[str, LeasedTask]) -> _Messages:
     declared: set[str] = set()
     for task in guarded.values():
         with suppress(ImproperlyConfigured):  # E002
-            spec = task._guard()[0].spec
+            spec = guard_of(task).spec
             declared.update(spec.leases if spec.fixed else ())
     for name in sorted(parsed.slots.keys() - declared):
         close = get_close_matches(name, declared - parsed.slots.keys(), n=1, cutoff=0.85)
@@ -101,7 +98,7 @@ def _options(task: Any) -> _Messages:
             yield _message("W003", text, "Add base=LeasedTask.")
         return
     try:
-        task._guard()
+        guard_of(task)
     except ImproperlyConfigured as error:
         yield _message("E002", str(error), "Correct the task's options.")
     # Celery turns any keyword of the decorator into an attribute, and says nothing.
@@ -111,14 +108,10 @@ def _options(task: Any) -> _Messages:
             yield _message("W003", text, f"Did you mean `{close[0]}`?")
 
 
-def _unseen_schedules(app: Celery, guarded: dict[str, LeasedTask]) -> _Messages:
-    scheduled = {entry.get("task") for entry in (app.conf.beat_schedule or {}).values()}
-    names = sorted(scheduled & guarded.keys())
-    if not names or periodic_tasks.drive(app):
-        return
-    for name in names:
+def _unseen_schedules(guarded: dict[str, LeasedTask]) -> _Messages:
+    for name in sorted(periodic_tasks.scheduled_elsewhere() & guarded.keys()):
         try:
-            stale_after = guarded[name]._guard()[0].spec.stale_after
+            stale_after = guard_of(guarded[name]).spec.options.stale_after
         except ImproperlyConfigured:
             continue  # E002
         if not stale_after:

@@ -7,15 +7,15 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.db import router
 from django.dispatch import receiver
 
-from .options import OPTION_NAMES, Options, cleaned
-from .rules.limits import checked_name
-from .values import seconds
+from .rules.limits import checked_name, seconds
+from .rules.options import OPTION_NAMES, Options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class Config:
     keep_history: float = 90 * 86400
     notify: tuple[str, ...] = ()
     sweep: bool = True
+    ignore_headers: tuple[str, ...] = ()
+    deferred_state: str | None = "DEFERRED"
     defaults: Options = field(default_factory=Options)
 
     def slots_of(self, lease: str) -> int:
@@ -46,9 +48,7 @@ def config() -> Config:
 
 @cache
 def database_alias() -> str:
-    from .models import Call
-
-    return config().database or router.db_for_write(Call)
+    return config().database or router.db_for_write(apps.get_model("maintenance", "Call"))
 
 
 @receiver(setting_changed)
@@ -56,19 +56,6 @@ def _reload(setting: str, **_: object) -> None:
     if setting in ("MAINTENANCE", "DATABASE_ROUTERS"):
         config.cache_clear()
         database_alias.cache_clear()
-
-
-class _Secret(str):
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return "'********************'"
-
-
-def hide_notify_urls(setting: Any, parsed: Config) -> None:
-    """Django's error pages and mails print every setting whose name does not sound secret."""
-    if parsed.notify and isinstance(setting, dict):
-        setting["NOTIFY"] = [_Secret(url) if "://" in url else url for url in parsed.notify]
 
 
 def parse(setting: object) -> tuple[Config, list[str]]:
@@ -81,8 +68,7 @@ def parse(setting: object) -> tuple[Config, list[str]]:
         try:
             _known(key, [*_PARSERS, *option_keys], "key")
             if key in option_keys:
-                option = {option_keys[key]: cleaned(option_keys[key], value)}
-                parsed = replace(parsed, defaults=replace(parsed.defaults, **option))
+                parsed = replace(parsed, defaults=parsed.defaults.given({option_keys[key]: value}))
             else:
                 parsed = replace(parsed, **{key.lower(): _PARSERS[key](value)})
         except (TypeError, ValueError) as error:
@@ -123,11 +109,12 @@ def _slots(value: object) -> dict[str, int]:
 def _tasks(value: object) -> dict[str, dict[str, Any]]:
     tasks: dict[str, dict[str, Any]] = {}
     for task, options in _mapping(value, "task names and their options").items():
-        tasks[checked_name(task, "task name")] = {}
+        checked_name(task, "task name")
         try:
-            for name, option in _mapping(options, "options").items():
+            tasks[task] = dict(_mapping(options, "options"))
+            for name in options:
                 _known(name, OPTION_NAMES, "option")
-                tasks[task][name] = cleaned(name, option)
+            Options().given(options)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{task}: {error}") from None
     return tasks
@@ -150,6 +137,22 @@ def _sweep(value: object) -> bool:
     return value
 
 
+def _ignore_headers(value: object) -> tuple[str, ...]:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple | set | frozenset):
+        raise TypeError(f"expected a list of header names or patterns, not {value!r}.")
+    return tuple(checked_name(pattern, "header name").strip() for pattern in patterns)
+
+
+def _deferred_state(value: object) -> str | None:
+    state = None if value is None else checked_name(value, "state")
+    if str(state).upper() in ("SUCCESS", "FAILURE", "REVOKED", "RETRY"):
+        raise ValueError(
+            f"{state} would say that the call has run or ended. Use None to store none."
+        )
+    return state
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "DATABASE": _database,
     "SLOTS": _slots,
@@ -157,4 +160,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "KEEP_HISTORY": lambda value: seconds(value, "KEEP_HISTORY"),
     "NOTIFY": _notify,
     "SWEEP": _sweep,
+    "IGNORE_HEADERS": _ignore_headers,
+    "DEFERRED_STATE": _deferred_state,
 }

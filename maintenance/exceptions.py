@@ -3,8 +3,7 @@
 from datetime import timedelta
 
 from .outcomes import DeferralOutcome
-from .rules.limits import checked_name
-from .values import seconds
+from .rules.limits import checked_name, seconds
 
 
 class Defer(BaseException):

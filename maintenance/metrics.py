@@ -61,7 +61,7 @@ def _longest_wait(task: TaskStatus) -> float:
 #: By name: the help text, and the value if it has one.
 _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
     "wait_seconds": ("How long its oldest work has waited.", _longest_wait),
-    "max_wait_seconds": ("Its max_wait.", lambda task: task.facts.spec.max_wait),
+    "max_wait_seconds": ("Its max_wait.", lambda task: task.facts.spec.options.max_wait),
     "waiting_calls": ("Calls that wait.", lambda task: sum(w.calls for w in task.facts.waits)),
     "streak_deferrals": (
         "Deferrals since it last succeeded.",
@@ -110,10 +110,10 @@ class _Gauges(Collector):
 
         holders, expired, ages, waiting = {}, {}, {}, {}
         for name, leases in groups.items():
-            holds = [hold for lease in leases for hold in lease.holders]
-            live = [hold for hold in holds if not hold.hold_expired(now)]
+            holds = [holder for lease in leases for holder in lease.holders]
+            live = [holder for holder in holds if not holder.hold_expired(now)]
             holders[name,], expired[name,] = len(live), len(holds) - len(live)
-            ages[name,] = max((now - (hold.started_at or now) for hold in live), default=0)
+            ages[name,] = max((now - holder.hold.started_at for holder in live), default=0)
             waiting[name,] = sum(lease.waiting for lease in leases)
         slots = {(name,): config().slots_of(name) for name in groups if name != _OTHER_LEASES}
         yield _gauge("lease_slots", "Runs that may hold it at once.", ["lease"], slots)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 
-from .rules.records import Call, Streak
+from .rules.records import Streak
 from .signals import task_deferred
 from .values import utc
 
@@ -36,11 +36,6 @@ class DeferralOutcome:
             deferred_at=utc(streak.latest),
             count=streak.count,
         )
-
-    @classmethod
-    def among(cls, deferrals: list[tuple[Call, Streak]], call: Call) -> "DeferralOutcome | None":
-        """The call's own, if it is one of a decision's deferrals."""
-        return next((cls.of(c.task, streak) for c, streak in deferrals if c.id == call.id), None)
 
     def as_dict(self) -> dict[str, str | int]:
         """Ready for JSON, and without what is not known."""

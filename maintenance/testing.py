@@ -3,25 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .celery.publisher import follow_up
+from .celery.guard import guard_of
 from .celery.task import LeasedTask
 from .conf import config
 from .exceptions import StepAside
 from .outcomes import DeferralOutcome
 from .rules.arrivals import Arrival, Started
+from .rules.calls import Call
+from .rules.decision import Decision
 from .rules.limits import checked_leases
-from .rules.records import Call, Kind, digest
+from .rules.options import Options
 from .rules.spec import Spec
-from .runtime.guard import Guard
-from .runtime.hold import Hold
-from .runtime.inline import guarded
-from .runtime.run import Body
+from .runtime.hold import Hold, active
+from .runtime.inline import guarded, inline_call, this_process
 from .signals import task_deferred
 from .store import holds
-from .store.transactions import Transaction, decide
+from .store.sweeping import in_batches
 
 __all__ = ["busy", "captured_deferrals", "run_yielding"]
 
@@ -29,26 +28,24 @@ __all__ = ["busy", "captured_deferrals", "run_yielding"]
 @contextmanager
 def busy(*leases: str, by: str = "another task") -> Iterator[None]:
     """For the length of the block, every slot of these leases is held by a task called `by`."""
-    guard = Guard(Spec(by, 3600), replace(config().defaults, lease_ttl=86400))
-    calls: list[Call] = []
+    spec = Spec(by, Options(lease_ttl=86400))
+    taken: list[str] = []
 
-    def free(tx: Transaction) -> None:
-        for call in tx.decision.adopt(tx.reader.calls([call.id for call in calls])):
-            tx.decision.remove(call)
+    def free(decision: Decision, calls: list[Call]) -> None:
+        for call in calls:
+            decision.calls.remove(call)
 
     try:
         for lease in checked_leases(leases):
-            for slot in range(config().slots_of(lease)):
-                call = guard.call(
-                    f"{digest(by, lease, slot)}:0", (lease,), "test", kind=Kind.INLINE
-                )
-                arrival = Arrival(call=call, may_wait=False)
-                if not isinstance(follow_up(holds.arrive(arrival)), Started):
+            for _ in range(config().slots_of(lease)):
+                call = inline_call(spec, (lease,))
+                arrival = Arrival(call=call, process=this_process(), may_wait=False)
+                if not isinstance(holds.arrive(arrival, None), Started):
                     raise AssertionError(f"{lease!r} is in use or paused already.")
-                calls.append(call)
+                taken.append(call.id)
         yield
     finally:
-        follow_up(decide(free))
+        in_batches(taken, free)
 
 
 @contextmanager
@@ -75,15 +72,15 @@ def run_yielding(task: Any, /, *args: Any, **kwargs: Any) -> Resumed:
     """Run a task to its end, stepping aside at every checkpoint that allows it."""
     if not isinstance(task, LeasedTask):
         raise TypeError(f"{task!r} is not a guarded task.")
-    guard, lease_names = task._guard()
+    spec, lease_names = guard_of(task)
     cursors: list[Any] = []
-    with guarded(guard, lease_names(args, kwargs)) as outer:
+    with guarded(spec, lease_names(args, kwargs)) as outer:
         saved: list[str | None] = [None]
         while True:
             turn = _YieldingHold(outer, saved[-1])
+            around = active.set(turn)
             try:
-                with Body(turn):
-                    return Resumed(task._call_unguarded(deepcopy(args), deepcopy(kwargs)), cursors)
+                return Resumed(task._call_unguarded(deepcopy(args), deepcopy(kwargs)), cursors)
             except StepAside:
                 if turn._cursor in saved:
                     raise AssertionError(
@@ -92,11 +89,13 @@ def run_yielding(task: Any, /, *args: Any, **kwargs: Any) -> Resumed:
                     ) from None
                 saved.append(turn._cursor)
                 cursors.append(turn.cursor)
+            finally:
+                active.reset(around)
 
 
 class _YieldingHold(Hold):
     def __init__(self, outer: Hold, cursor: str | None) -> None:
-        super().__init__(outer._call, outer=outer)
+        super().__init__(outer._call, outer.fence, outer=outer)
         self._cursor = cursor
 
     def _step_aside_if_due(self) -> None:

@@ -9,8 +9,9 @@ from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 from pytimeparse.timeparse import timeparse
 
-from maintenance import values
 from maintenance.wording import duration
+
+from .rules import limits
 
 _DURATIONS = "90s, 10m, 1h30m, '2 hours' or 7d"
 _DATES = "2030-01-31, '2030-01-31 18:00' or 2030-01-31T18:00+01:00"
@@ -29,7 +30,7 @@ class Moment(NamedTuple):
 def duration_or_zero(text: str) -> float:
     """A bare number is seconds, as in a task's options. 1:30 is an hour and a half."""
     try:
-        return values.seconds(_seconds(text), "A duration", zero=True)
+        return limits.seconds(_seconds(text), "A duration", zero=True)
     except TypeError:
         raise ArgumentTypeError(f"{text!r} is not a duration like {_DURATIONS}.") from None
     except ValueError as error:

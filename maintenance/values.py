@@ -1,23 +1,9 @@
-"""Durations, times and errors, between what users see and what the rules count in."""
+"""Times and errors, between what users see and what the rules count in."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from django.conf import settings
 from django.utils import timezone
-
-_CENTURY = 100 * 365 * 86400
-
-
-def seconds(value: object, what: str, *, zero: bool = False) -> float:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}.")
-    if not (0 <= value <= _CENTURY and (zero or value > 0)):
-        least = "zero or more" if zero else "more than zero"
-        given = f"{value / 365 / 86400:.0f} years" if value > _CENTURY else f"{value:g} seconds"
-        raise ValueError(f"{what} must be {least} and under 100 years, not {given}.")
-    return float(value)
 
 
 def utc(moment: float) -> datetime:

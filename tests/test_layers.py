@@ -3,40 +3,83 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
-import pytest
-
 PACKAGE = Path(__file__).parents[1] / "maintenance"
-INNERMOST_FIRST = ["rules", "models", "store"]
-ADAPTERS = {"admin", "alerts", "commands", "management", "metrics", "sweeper", "status", "runtime"}
+#: Each may import those before it. The adapter's first three modules depend only on the rules.
+INNERMOST_FIRST = [
+    "rules", "values", "wording", "times", "signals", "outcomes", "exceptions", "conf", "models",
+    "celery.internals", "celery.apps", "celery.endings", "store", "background", "runtime", "celery",
+    "beat", "status", "operations", "alerts", "sweeper", "links", "templatetags", "admin",
+    "metrics", "commands", "management", "checks", "testing", "migrations", "apps",
+]  # fmt: skip
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+    if path.parent != PACKAGE or path.name != "__init__.py"
+}
 
 
-def imports(layer):
-    for path in (PACKAGE / layer).rglob("*.py"):
-        package = ["maintenance", *path.relative_to(PACKAGE).parts[:-1]]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.split(".") for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                start = package[: len(package) + 1 - node.level] if node.level else []
-                module = [*start, *(node.module.split(".") if node.module else ())]
-                yield from ([*module, alias.name] for alias in node.names)
+def imports(module):
+    package = ["maintenance", *module.split(".")[:-1]]
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            start = package[: len(package) + 1 - node.level] if node.level else []
+            source = [*start, *filter(None, [node.module])]
+            yield from (".".join([*source, alias.name]) for alias in node.names)
+
+
+def own_imports(module):
+    names = (
+        name.removeprefix("maintenance.") for name in imports(module) if within(name, "maintenance")
+    )
+    return {name if name in MODULES else name.rpartition(".")[0] or name for name in names}
+
+
+def within(name, *packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+def layer(module):
+    return next(rank for rank, name in enumerate(INNERMOST_FIRST) if within(module, name))
+
+
+def importers(*packages):
+    return {module for module in MODULES if any(within(x, *packages) for x in imports(module))}
 
 
 def test_the_rules_import_only_themselves_and_the_standard_library():
-    names = list(imports("rules"))
+    names = [name for module in MODULES if within(module, "rules") for name in imports(module)]
     assert names
     for name in names:
-        assert name[:2] == ["maintenance", "rules"] or name[0] in sys.stdlib_module_names
+        assert within(name, "maintenance.rules", *sys.stdlib_module_names)
 
 
-@pytest.mark.parametrize("layer", INNERMOST_FIRST[1:])
-def test_no_layer_imports_an_outer_one(layer):
-    outer = {*INNERMOST_FIRST[INNERMOST_FIRST.index(layer) + 1 :], *ADAPTERS}
-    used = {name[1] for name in imports(layer) if name[0] == "maintenance"}
-    assert "rules" in used
-    assert not used & outer
+def test_no_layer_imports_an_outer_one():
+    edges = [(module, used) for module in MODULES for used in own_imports(module)]
+    assert edges
+    assert [(module, used) for module, used in edges if layer(used) > layer(module)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({module: own_imports(module) for module in MODULES}).prepare()
+
+
+def test_only_the_adapters_import_celery():
+    assert {module.partition(".")[0] for module in importers("celery", "billiard")} == {
+        "beat",
+        "celery",
+    }
+    internal = ("celery._state", "celery.app.trace", "celery.worker", "billiard")
+    assert importers(*internal) == {"celery.internals"}
+
+
+def test_only_its_adapter_knows_django_celery_beat():
+    knowing = {name for name, path in MODULES.items() if "django_celery_beat" in path.read_text()}
+    assert {module.partition(".")[0] for module in knowing} == {"beat"}
 
 
 def test_the_package_imports_without_settings():
@@ -57,8 +100,9 @@ def test_the_package_imports_without_settings():
 
 
 def test_the_admin_and_the_commands_share_only_inner_modules():
-    def used(layer):
-        return {name[1] for name in imports(layer) if name[0] == "maintenance"}
+    def used(package):
+        modules = (module for module in MODULES if within(module, package))
+        return {name.partition(".")[0] for module in modules for name in own_imports(module)}
 
     assert not used("admin") & {"commands", "templatetags"}
-    assert not (used("commands") | used("templatetags")) & {"admin"}
+    assert "admin" not in used("commands")

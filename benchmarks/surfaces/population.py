@@ -34,10 +34,11 @@ def populate(site, tasks, runs):
 
 def register_tasks():
     from maintenance.celery.discovery import guarded_tasks
+    from maintenance.celery.guard import guard_of
     from maintenance.models import Task
     from maintenance.store import registry
 
-    registry.register(task._guard()[0].spec for task in guarded_tasks().values())
+    registry.register(guard_of(task).spec for task in guarded_tasks().values())
     Task.objects.update(first_seen_at=time.time() - 7 * 86400, last_success_at=time.time())
 
 

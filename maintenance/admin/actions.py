@@ -18,7 +18,6 @@ from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import check_lease
 from maintenance.store.operations import Operator
-from maintenance.sweeper import clocks
 from maintenance.wording import duration, label, plural, printable
 
 from .base import Page, StatusAdmin, name_in
@@ -160,26 +159,28 @@ def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
 
 def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     holders = lease_named(status, name).holders
-    held = next((call for call in holders if str(call.turn) == request.GET.get("fence")), None)
+    held = next(
+        (call for call in holders if str(call.hold.fence) == request.GET.get("fence")), None
+    )
     if held is None:
         raise OperationError(
             "That hold has ended, or the lease has another holder now. Nothing was released."
         )
 
     def perform(values: dict[str, Any], by: Operator) -> str:
-        actions.release(name, held.turn, by)
-        where = printable(f"{held.task} on {held.host}")
-        return f"Released hold {held.turn} of {label(name)}. {where} may still be running."
+        actions.release(name, held.hold.fence, by)
+        where = printable(f"{held.task} on {held.hold.host}")
+        return f"Released hold {held.hold.fence} of {label(name)}. {where} may still be running."
 
     others = ", ".join(f"`{lease}`" for lease in held.leases if lease != name)
     return Proposal(
         title=f"Force release {label(name)}",
-        button=f"Release hold {held.turn}",
+        button=f"Release hold {held.hold.fence}",
         explanation=[
             describe_holder(name, held, status.now or 0),
             (
-                f"This ends hold {held.turn} (process {held.pid}) and no other. Its run is "
-                "recorded as lost, and the next waiter starts at once."
+                f"This ends hold {held.hold.fence} (process {held.hold.pid}) and no other. Its run "
+                "is recorded as lost, and the next waiter starts at once."
             ),
             *([f"It also frees {others}, which the same run holds."] if others else []),
         ],
@@ -201,7 +202,6 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
             actions.forget_lease(name, lease, by)
             return f"Forgot what was on record against {label(name)} on {label(lease)}."
         dropped = actions.forget(name, by)
-        clocks.start()
         return f"Forgot {label(name)}, and dropped {plural(dropped, 'call')}."
 
     return Proposal(

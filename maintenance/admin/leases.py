@@ -73,4 +73,4 @@ def _period_of_longest_wait(status: Status, lease: str) -> str:
 
 def _texts(lease: LeaseStatus) -> list[str]:
     calls = (*lease.holders, *lease.waiters)
-    return [lease.name, *(call.task for call in calls), *(call.host for call in lease.holders)]
+    return [lease.name, *(call.task for call in calls), *(call.hold.host for call in lease.holders)]

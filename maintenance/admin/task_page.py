@@ -9,7 +9,8 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
 
 from maintenance.models import Action, PastStreak, Run
-from maintenance.rules.records import Call, Scope
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Scope
 from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import diagnose
 from maintenance.status.queues import places_of
@@ -82,7 +83,7 @@ def _history(request: HttpRequest, parameter: str, rows: QuerySet[Any]) -> Histo
 
 
 def _holds(task: TaskStatus | None) -> list[tuple[str, Call]]:
-    holds = sorted(task.facts.holds if task else (), key=lambda call: call.started_at or 0)
+    holds = sorted(task.facts.holds if task else (), key=lambda call: call.hold.started_at)
     return [(lease, call) for call in holds for lease in call.leases][:_MOST_LEASES]
 
 

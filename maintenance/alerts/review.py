@@ -6,13 +6,13 @@ from functools import partial
 
 from maintenance.background import BackgroundCall
 from maintenance.conf import config
+from maintenance.operations import clocks
 from maintenance.rules.alerting import Change, advance
 from maintenance.rules.states import State
 from maintenance.signals import task_alert
 from maintenance.status.current import Status, TaskStatus, read_status
 from maintenance.store import alerts, registry
 from maintenance.store.alerts import Stored, Text
-from maintenance.sweeper import clocks
 
 from . import outbox
 from .alert import ALL_TASKS, Alert, compose

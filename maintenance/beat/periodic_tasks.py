@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from math import inf
 from typing import Any
 
-from celery import Celery, current_app
+from celery import Celery
 from celery.schedules import crontab, crontab_parser, solar
 from django.apps import apps
 from django.conf import settings
@@ -21,9 +21,8 @@ from kombu.utils.imports import symbol_by_name
 from maintenance.celery import apps as celery_apps
 from maintenance.celery.incoming import SCHEDULE_HEADER, TICK_HEADER
 from maintenance.exceptions import OperationError
-from maintenance.options import stored_window
 from maintenance.rules.schedules import Calendar, Schedule
-from maintenance.rules.window import window_from
+from maintenance.rules.window import crontab_text, window_from
 from maintenance.values import utc
 from maintenance.wording import plural
 
@@ -60,6 +59,16 @@ def drive(app: Celery) -> bool:
     except (AttributeError, ImportError, ValueError):
         return False
     return issubclass(scheduler, symbol_by_name(database_scheduler))
+
+
+def scheduled_elsewhere() -> set[str]:
+    """The tasks in `beat_schedule` of apps whose beat does not use these tables."""
+    return {
+        entry.get("task")
+        for app in celery_apps.loaded()
+        if app.conf.beat_schedule and not drive(app)
+        for entry in app.conf.beat_schedule.values()
+    }
 
 
 def model(name: str) -> Any:
@@ -129,7 +138,7 @@ def admin_url(request: HttpRequest, schedule: Schedule) -> str | None:
 
 def _schedule(row: dict[str, Any], *, zone_aware: bool) -> Schedule:
     if not zone_aware:
-        row["zone"] = str(current_app.conf.timezone or "UTC")
+        row["zone"] = celery_apps.time_zone()
     try:
         description, timing = _timing(row)
         timing.update(starts_at=_moment(row["start_time"]), expires_at=_moment(row["expires"]))
@@ -167,7 +176,7 @@ def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 @lru_cache(maxsize=4096)
 def _cron(zone: str, *fields: str) -> Calendar:
     parsed = crontab(**dict(zip(_CRON_FIELDS, fields, strict=True)))
-    window = window_from(stored_window(parsed, zone))
+    window = window_from(crontab_text(parsed, zone))
     if window and window.next_minute(0) == inf:  # Celery refuses this itself only from 5.7
         raise ValueError("its date never occurs")
     return lru_cache(maxsize=8)(window.next_minute) if window else _next_minute

@@ -3,11 +3,10 @@
 from collections.abc import Collection
 
 from maintenance.celery.discovery import guarded_tasks
-from maintenance.celery.publisher import follow_up
-from maintenance.celery.sweeping import cancel_calls
 from maintenance.rules.records import StreakEnd
 from maintenance.rules.schedules import ScheduleState, compare
 from maintenance.store import schedules as stored
+from maintenance.store import sweeping
 
 from . import periodic_tasks
 
@@ -34,8 +33,8 @@ def reconcile(tasks: Collection[str] | None = None) -> None:
 def _drop_ticks(switched_off: list[ScheduleState], still_scheduled: set[str]) -> None:
     ticks = stored.parked_ticks()
     unwanted = [tick for state in switched_off for tick in ticks.get((state.task, state.name), ())]
-    cancel_calls(unwanted, StreakEnd.DISABLED)
+    sweeping.cancel(unwanted, StreakEnd.DISABLED)
     # A streak also stays open after a failed run, when there is no tick to drop.
     unscheduled = {state.task for state in switched_off} - still_scheduled
     for task in unscheduled & stored.tasks_in_a_streak():
-        follow_up(stored.close_streak(task))
+        stored.close_streak(task)

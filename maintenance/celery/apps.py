@@ -1,24 +1,33 @@
 """The Celery apps of this process. A parked call remembers its app by name."""
 
-from celery import Celery
-from celery._state import _get_active_apps  # type: ignore[attr-defined]
+from celery import Celery, current_app
 
 from maintenance.rules.limits import storable
 
+from .internals import active_apps, registered_tasks
+
 
 def loaded() -> list[Celery]:
-    return list(_get_active_apps())
+    return active_apps()
 
 
 def name_of(app: Celery) -> str:
     return storable(app.main or "")
 
 
+def names() -> set[str]:
+    return {name_of(app) for app in loaded()}
+
+
 def is_loaded(name: str) -> bool:
-    return any(name_of(app) == name for app in loaded())
+    return name in names()
 
 
 def find(name: str, task: str) -> Celery | None:
     """The app of that name; among namesakes, one that has the task."""
     apps = [app for app in loaded() if name_of(app) == name]
-    return max(apps, key=lambda app: task in app._tasks, default=None)  # type: ignore[attr-defined]
+    return max(apps, key=lambda app: task in registered_tasks(app), default=None)
+
+
+def time_zone(app: Celery | None = None) -> str:
+    return str((app or current_app).conf.timezone or "UTC")

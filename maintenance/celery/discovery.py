@@ -1,16 +1,17 @@
 """Finds the guarded tasks, and guards those named in `MAINTENANCE["TASKS"]`."""
 
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-from celery import Celery, Task
+from celery import Celery
 from django.utils.module_loading import autodiscover_modules
 
 from maintenance.conf import config
 from maintenance.values import first_line
 
 from . import apps as celery_apps
+from . import internals
 from .task import LeasedTask
 
 
@@ -28,6 +29,11 @@ def guarded_tasks() -> dict[str, LeasedTask]:
     return {
         task.name: task for app in apps if vars(app)["autofinalize"] for task in guarded_in(app)
     }
+
+
+def all_tasks() -> dict[str, Any]:
+    apps = [app for app in celery_apps.loaded() if vars(app)["autofinalize"]]
+    return {name: task for app in apps for name, task in app.tasks.items()}
 
 
 def import_problem() -> str:
@@ -51,20 +57,29 @@ def _import_task_modules() -> None:
 @cache
 def adopt_listed_tasks() -> None:
     """From now on, so that a direct call in any process is guarded too."""
+    internals.on_every_finalize(_watch)
     for app in celery_apps.loaded():
-        for task in app._tasks.values():  # type: ignore[attr-defined]
+        if vars(app)["configured"]:
+            _watch(app)
+        else:
+            app.on_after_configure.connect(_watch, weak=False)
+
+
+def _watch(sender: Celery, **_: Any) -> None:
+    app: Any = sender
+    if _Adopter not in app.annotations:
+        app.annotations = [_Adopter, *app.annotations]
+    for task in list(internals.registered_tasks(app).values()):
+        _adopt(task)
+
+
+class _Adopter:
+    """Celery has no signal for a new task, but asks its app's annotations about each."""
+
+    @staticmethod
+    def annotate(task_class: Any) -> None:
+        if task := internals.registered_tasks(task_class.app).get(task_class.name):
             _adopt(task)
-
-    # Celery has no signal for a new task. Each is annotated once, just after it is registered.
-    annotate = vars(Task)["annotate"].__func__
-
-    @wraps(annotate)
-    def annotate_and_adopt(cls: Any) -> None:
-        annotate(cls)
-        if task := cls._app._tasks.get(cls.name):
-            _adopt(task)
-
-    Task.annotate = classmethod(annotate_and_adopt)  # type: ignore[method-assign,assignment]
 
 
 def _adopt(task: Any) -> None:

@@ -1,165 +1,198 @@
-"""Reads a worker's request: which call it is, and what it would take to send it again."""
+"""A message that has reached a worker: which call it is, and how its sender published it."""
 
-import re
 import secrets
+from copy import deepcopy
 from datetime import UTC
 from typing import Any
 
-from celery import Task
-from celery.app.task import Context
 from celery.utils.time import maybe_iso8601
-from kombu.serialization import registry as serializers  # type: ignore[attr-defined]
+from kombu.utils import json
 
-from maintenance.rules.arrivals import LINEAGE_LENGTH
+from maintenance.rules.arrivals import MESSAGE_KEY_LENGTH, Delivery
 from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
 from maintenance.rules.records import digest
 from maintenance.store.transactions import StoredMessage
 
-from . import messages, results
-from .messages import BOUNCES_HEADER, EXPIRES_HEADER, WAKE_HEADER, Contents
+from . import messages, routing
+from .messages import BOUNCE_HEADER, ORIGINAL_HEADER, OUR_HEADERS, WAKE_HEADER, Message
 
 TICK_HEADER = "celery_beat_task"
 SCHEDULE_HEADER = "periodic_task_name"
-#: Where the consumer leaves what a pool process is not otherwise told about a message.
-_RECEIPT = "maintenance_receipt"
-
-_NOT_CUSTOM = frozenset(
-    {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression", "redelivered"}
-) - {"headers"}
-_BROKER_HEADER = re.compile(r"x-(death|first-death|last-death|delivery-count|acquired-count)")
-_TRACING_HEADER = re.compile(
-    r"(traceparent|tracestate|baggage|b3|newrelic|uber-trace-id|elasticapm)$"
-    r"|sentry-|x-datadog-|x-b3-|x-instana-|ot-|elastic-apm-|x-amzn-trace-id|x-cloud-trace-context"
-    r"|(x-)?(correlation|request)[-_]id$|__django_structlog__",
-    re.IGNORECASE,
+#: What brokers and their clients add for one delivery.
+_DELIVERY_HEADERS = ("redelivered", "x-delivery-count", "x-acquired-count")
+_DELIVERY_PROPERTIES = (
+    *("application_headers", "body_encoding", "content_encoding", "content_type"),
+    *("delivery_info", "delivery_tag"),
 )
 
 
-def leave_receipt(request: Any) -> None:
+class _Properties(dict[str, Any]):
+    """Carries the raw message from the consumer to the pool, where no other code sees it."""
+
+    raw: tuple[bytes | str, str, str, dict[str, Any], str]
+
+
+def pass_on_message(request: Any) -> None:
     """Called in the consumer, with its `celery.worker.request.Request`."""
-    message = request.message
-    names = [name for name in message.headers or () if name not in _NOT_CUSTOM]
-    properties = request.request_dict["properties"]
-    request.request_dict["properties"] = {**properties, _RECEIPT: (message.content_type, names)}
+    message, eventer = request.message, request.eventer
+    announced = eventer and eventer.enabled and "task" in (eventer.groups or ["task"])
+    properties = _Properties(request.request_dict["properties"])
+    properties.raw = (
+        *(message.body, message.content_type, message.content_encoding, message.headers),
+        request.hostname if announced and request.task.send_events else "",
+    )
+    request.request_dict["properties"] = properties
 
 
-def call_id(task: str, task_id: object, retries: int, nesting: int) -> str:
-    # Task.replace() passes its id on, with a higher nesting count.
-    return f"{digest(task, str(task_id), nesting)}:{int(retries)}"
+def woken_call(message: Any) -> str:
+    """The id of the call that a kombu message is the wake of, if it is one."""
+    return str((message.headers or {}).get(WAKE_HEADER, "")).partition("@")[0]
 
 
 class IncomingMessage:
-    def __init__(self, task: "Task[..., Any]", args: Any, kwargs: Any) -> None:
-        self._task = task
-        self.request: Any = task.request
-        request, values = self.request, vars(task.request)
-        content_type, names = (request.properties or {}).get(_RECEIPT) or (None, None)
-        self.serializer = serializers.type_to_name.get(content_type, task.serializer)
-        self.call_id = call_id(
-            task.name, request.id, request.retries or 0, request.replaced_task_nesting or 0
-        )
-        self.ignore_result = bool(
-            task.ignore_result if values.get("ignore_result") is None else request.ignore_result
-        )
-        self.keeps_result = results.is_kept(task.backend, ignore_result=self.ignore_result)
+    """Takes our own marks off the request, so that the task sees what its sender published."""
 
-        # `request.headers` will not do: a header named "headers", as Sentry sends, hides the rest.
-        sent = dict(request.headers or {}) if names is None else {n: values[n] for n in names}
-        self.headers = {k: v for k, v in sent.items() if not _BROKER_HEADER.match(k)}
-        self._stamp, expires, bounces = map(
-            self._take, (WAKE_HEADER, EXPIRES_HEADER, BOUNCES_HEADER)
-        )
-        woken_call, _, woken_at = str(self._stamp).partition("@")
-        self.woken_at = float(woken_at) if woken_call == self.call_id else None
-        count, _, lineage = str(bounces or 0).partition("@")
-        self.bounces = int(count)
-        self.lineage = lineage or secrets.token_hex(LINEAGE_LENGTH // 2)
-        request.expires = expires or request.expires
+    @classmethod
+    def of(cls, task: Any, request: dict[str, Any]) -> "IncomingMessage | None":
+        return cls(task, request) if isinstance(request.get("properties"), _Properties) else None
 
-        # Serialized now, because the body may change its arguments before it steps aside.
-        self._arguments = messages.pack((args, dict(sorted(kwargs.items()))), self.serializer)
-        self._keyword_order = list(kwargs)
+    def __init__(self, task: Any, request: dict[str, Any]) -> None:
+        self._task, self.request = task, request
+        body, content_type, encoding, received, announced_by = request["properties"].raw
+        headers = {k: v for k, v in received.items() if k not in OUR_HEADERS}
+        properties = request["properties"] = dict(request["properties"])
+        self._message_id = properties.get("message_id")
+        if messages.cursor_key_in(self._message_id) is not None:
+            del properties["message_id"]
+        self._stamp, self._bounce = received.get(WAKE_HEADER), received.get(BOUNCE_HEADER)
+        self._rejections = sum(
+            death["count"]
+            for death in received.get("x-death") or ()
+            if death["reason"] == "rejected"
+        )
+        if self._stamp or self._bounce:
+            self._restore(headers, json.loads(received.get(ORIGINAL_HEADER) or "{}"))
+        route = request["delivery_info"]
+        self.redelivered = bool(route.get("redelivered"))
+        self.message = Message(
+            body.encode(encoding) if isinstance(body, str) else bytes(body),
+            content_type,
+            encoding,
+            # Copies, because the body may change what it is given before it steps aside.
+            headers=_copied(headers, without=_DELIVERY_HEADERS),
+            properties=_copied(properties, without=_DELIVERY_PROPERTIES),
+            exchange=route.get("exchange") or "",
+            routing_key=route.get("routing_key") or "",
+            announced_by=announced_by,
+        )
+        self.bounces = 0
+        self.call_id, self.delivery = self._identify()
+        #: Set if the call is not needed: why not.
+        self.dropped: str | None = None
+
+    def _restore(self, headers: dict[str, Any], original: dict[str, Any]) -> None:
+        request = self.request
+        if not self._rejections:  # or it has been dead-lettered, and has a history of its own
+            headers.update(original.get("headers", {}))
+            if route := original.get("route"):
+                exchange, routing_key = route
+                request["delivery_info"] = {
+                    **request["delivery_info"], "exchange": exchange, "routing_key": routing_key,
+                }  # fmt: skip
+            request.update(original.get("headers", {}))
+            request["properties"].update(original.get("properties", {}))
+        for name in OUR_HEADERS:
+            request.pop(name, None)
+        if WAKE_HEADER in (request.get("headers") or ()) or "lang" not in request:
+            own = request.get("headers") or {}  # where Celery's protocol 1 has them
+            request["headers"] = {k: v for k, v in own.items() if k not in OUR_HEADERS} or None
+        if "application_headers" in request["properties"]:
+            request["properties"]["application_headers"] = dict(headers)
+
+    def _identify(self) -> tuple[str, Delivery]:
+        """A task id will not do: senders reuse them, and retries keep theirs."""
+        call_id, _, woken_at = (self._stamp or "").partition("@")
+        key, distinct = digest(self._stamp), False
+        if not call_id:
+            call_id, key, distinct = self._identify_original()
+        if self._bounce:
+            count, key, *identity = self._bounce.split("@")
+            self.bounces = int(count)
+            if identity:
+                call_id, distinct = identity[0], bool(identity[1])
+        if self._rejections:  # dead-lettered after a run, and so a call of its own
+            key, distinct = digest(key, self._rejections), True
+        # Not every broker flags a redelivery, so with acks_late any message may be one.
+        again = bool(self.redelivered or self._bounce or self._task.acks_late)
+        sent_at = float(woken_at) if woken_at else None
+        return call_id, Delivery(key[:MESSAGE_KEY_LENGTH], sent_at, distinct, again)
+
+    def _identify_original(self) -> tuple[str, str, bool]:
+        request, name = self.request, self._task.name
+        cursor_key = messages.cursor_key_in(self._message_id)
+        tag = request["properties"].get("delivery_tag")
+        ours = cursor_key is not None
+        if ours or tag:
+            # Transports such as Redis give each message a tag, which a redelivery keeps.
+            identity = key = digest(name, self._message_id if ours else tag)
+        else:
+            identity = digest(name, request["id"], request.get("retries"), self.message.body)
+            key = secrets.token_hex(16)
+        if not ours and request.get("retries"):
+            cursor_key = digest(name, str(request["id"]), request.get("replaced_task_nesting") or 0)
+        call_id = f"{cursor_key}:{identity[:15]}" if cursor_key else f"{identity}:0"
+        # With nothing to tell equal messages apart, RabbitMQ's flag has to: it marks every copy.
+        return call_id, key, not (ours or tag or self.redelivered)
+
+    @property
+    def may_be_copy(self) -> bool:
+        return bool(self._stamp or self._bounce or self.redelivered)
 
     @property
     def from_beat(self) -> bool:
-        return TICK_HEADER in self.headers or SCHEDULE_HEADER in self.headers
+        return TICK_HEADER in self.message.headers or SCHEDULE_HEADER in self.message.headers
 
     @property
     def is_tick(self) -> bool:
-        return self.from_beat and not self.request.retries
+        """A retry is none, even one that is not counted, which names the cursor of its call."""
+        continues = not self.call_id.endswith(":0")
+        return self.from_beat and not (self.request.get("retries") or continues)
 
     @property
     def schedule(self) -> str:
-        return storable(self.headers.get(SCHEDULE_HEADER, "")) if self.is_tick else ""
+        return storable(self.message.headers.get(SCHEDULE_HEADER, "")) if self.is_tick else ""
 
     @property
     def queue(self) -> str:
-        delivery = self.request.delivery_info or {}
-        return storable("/".join(filter(None, map(delivery.get, ("exchange", "routing_key")))))
+        message = self.message
+        return storable(routing.queue_name(self._task.app, message.exchange, message.routing_key))
 
     @property
     def expires_at(self) -> float | None:
-        moment = maybe_iso8601(self.request.expires)
+        moment = maybe_iso8601(self.request.get("expires"))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
 
-    @property
-    def in_canvas(self) -> bool:
-        request = self.request
-        return bool(request.chain or request.chord or request.callbacks or request.group)
+    def stored(self) -> StoredMessage:
+        stored = self.message.stored()
+        if (size := len(stored.body) + len(stored.metadata)) > PARKED_CALL_BYTES:
+            raise LimitError(
+                f"{self._task.name} cannot be deferred: the call has {size:,} bytes, "
+                "and the limit is 1 MB per parked call."
+            )
+        return stored
 
-    @property
-    def redelivered(self) -> bool:
-        return bool((self.request.delivery_info or {}).get("redelivered"))
-
-    def twin(self) -> str:
-        nested = self.headers.get("headers")
-        headers = {**self.headers, **(nested if isinstance(nested, dict) else {})}
-        telling = sorted(
-            (name, repr(value))
-            for name, value in headers.items()
-            if name != "headers" and not _TRACING_HEADER.match(name)
-        )
-        series = digest(self._task.name, self._task.app.main, telling)[:16]
-        return series + digest(self.queue, self._arguments)[:16]
-
-    def parcel(self) -> StoredMessage:
-        size = len(self._arguments.body)
-        if size <= PARKED_CALL_BYTES:
-            parcel = messages.pack(tuple(self._contents()), self.serializer)
-            if (size := len(parcel.body)) <= PARKED_CALL_BYTES:
-                return parcel
-        raise LimitError(
-            f"{self._task.name} cannot be deferred: the call has {size:,} bytes, "
-            "and the limit is 1 MB per parked call."
-        )
-
-    def bounce(self, countdown: float) -> None:
+    def bounce(self, delay: float) -> None:
         """Put the call back on the broker as it came, without spending a retry."""
-        contents = self._contents()
-        contents.options["headers"][BOUNCES_HEADER] = f"{self.bounces + 1}@{self.lineage}"
-        contents.options["countdown"] = countdown
-        route = (self._task.app, self._task.name, contents, self.serializer)
-        if self.woken_at is None:
-            messages.send(*route)
-        else:
-            messages.wake(*route, self._stamp)
+        key, distinct = self.delivery.key, self.delivery.distinct
+        stamps = {BOUNCE_HEADER: f"{self.bounces + 1}@{key}@{self.call_id}@{distinct or ''}"}
+        if self._stamp:
+            stamps[WAKE_HEADER] = self._stamp
+        messages.send_again(self._task.app, self.message, stamps, delay)
 
-    def _contents(self) -> Contents:
-        request = self.request
-        args, kwargs = messages.unpack(self._arguments, self._task.app)
-        options = dict(self._task.signature_from_request(request).options)
-        options.pop("redelivered", None)
-        options.update(
-            headers=dict(self.headers),
-            ignore_result=self.ignore_result,
-            # The sender may have set these to keep secrets out of the worker's log.
-            argsrepr=request.get("argsrepr"),
-            kwargsrepr=request.get("kwargsrepr"),
-        )
-        return Contents(list(args), {name: kwargs[name] for name in self._keyword_order}, options)
 
-    def _take(self, name: str) -> Any:
-        """Remove one of our headers, so that the body sees the request as it was first sent."""
-        vars(self.request).pop(name, None)
-        (self.request.headers or {}).pop(name, None)
-        return self.headers.pop(name, None)
+def _copied(values: dict[str, Any], without: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        name: deepcopy(value) if value and isinstance(value, dict) else value
+        for name, value in values.items()
+        if name not in without
+    }

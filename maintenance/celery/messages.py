@@ -1,58 +1,129 @@
-"""A call's arguments and options, serialized as its message was, and sent again from that."""
+"""A message as its sender published it: stored while its call is parked, then sent again."""
 
+import secrets
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from celery import Celery
 from kombu import serialization
+from kombu.utils import json
 
 from maintenance.store.transactions import StoredMessage
 
-#: "<call id>@<time sent>". The id tells a wake from a retry that has copied its headers.
+from . import routing
+from .internals import CELERY_HEADERS
+
+#: "<call id>@<time sent>".
 WAKE_HEADER = "maintenance_wake"
-#: A wake's `expires`. Celery would blacklist the id of a late wake, and by the worker's clock.
-EXPIRES_HEADER = "maintenance_expires"
-#: "<count>@<lineage>": how often it went back to the broker because the database was away.
-BOUNCES_HEADER = "maintenance_bounces"
+#: "<count>@<delivery key>@<call id>@<distinct>": it went back because the database was away.
+BOUNCE_HEADER = "maintenance_bounces"
+#: JSON: what was left out or changed so that a message could be sent again.
+ORIGINAL_HEADER = "maintenance_original"
+OUR_HEADERS = (WAKE_HEADER, BOUNCE_HEADER, ORIGINAL_HEADER)
+_ID_PREFIX = "maintenance:"
+
+# These would make a broker or worker delay, expire, copy or refuse the message a second time.
+# With `expires`, Celery would also blacklist the id of a late wake, and by the worker's clock.
+_ONE_TRIP_HEADERS = ("eta", "expires", "x-delay", "x-death", "x-deduplication-header", "CC", "BCC")
+_ONE_TRIP_PROPERTIES = ("expiration", "user_id", "MessageDeduplicationId", "DelaySeconds")
 
 
-class Contents(NamedTuple):
-    args: list[Any]
-    kwargs: dict[str, Any]
-    options: dict[str, Any]
+class Message(NamedTuple):
+    body: bytes  # serialized, but not compressed
+    content_type: str
+    content_encoding: str
+    headers: dict[str, Any]
+    properties: dict[str, Any]
+    exchange: str
+    routing_key: str
+    #: The worker that received it, if that one told monitors such as Flower.
+    announced_by: str = ""
+
+    def stored(self) -> StoredMessage:
+        metadata = {name: getattr(self, name) for name in self._fields[3:]}
+        text = json.dumps(metadata, separators=(",", ":"))
+        return StoredMessage(self.content_type, self.content_encoding, self.body, text)
+
+    @classmethod
+    def of(cls, stored: StoredMessage) -> "Message":
+        metadata = json.loads(stored.metadata)
+        known = {name: metadata[name] for name in cls._fields[3:]}
+        return cls(stored.body, stored.content_type, stored.content_encoding, **known)
 
 
-def pack(value: object, serializer: str) -> StoredMessage:
-    content_type, encoding, body = serialization.dumps(value, serializer)
-    data = body.encode(encoding) if isinstance(body, str) else body
-    return StoredMessage(serializer, content_type, encoding, data)
+def custom_headers(headers: dict[str, Any]) -> dict[str, Any]:
+    # `request.headers` will not do: a header named "headers", as Sentry sends, hides the rest.
+    return {name: value for name, value in headers.items() if name not in CELERY_HEADERS}
 
 
-def unpack(parcel: StoredMessage, app: Celery) -> Any:
+def custom_headers_in(metadata: str) -> dict[str, Any]:
+    return custom_headers(json.loads(metadata)["headers"])
+
+
+def decoded(app: Celery, message: Message | StoredMessage) -> Any:
     """Decodes only what the app would accept from its broker."""
     accept = serialization.prepare_accept_content(app.conf.accept_content)
     return serialization.loads(
-        parcel.body, parcel.content_type, parcel.content_encoding, accept=accept
+        message.body, message.content_type, message.content_encoding, accept=accept
     )
 
 
-def send(app: Celery, task: str, contents: Contents, serializer: str, **options: Any) -> None:
-    # Not apply_async: a project's base class may take that for a new call, as celery-once does.
-    options = {**contents.options, **options}
-    # Without a parent, Celery would name the task that happens to be sending this.
-    options["headers"] = {**options["headers"], "parent_id": options.get("parent_id")}
-    app.send_task(
-        task,
-        contents.args,
-        contents.kwargs,
-        **options,
-        serializer=serializer,
-        add_to_parent=False,
-        retry=False,
+def payload_of(app: Celery, message: Message) -> dict[str, Any]:
+    """The fields of a request that travel in the body."""
+    payload = decoded(app, message)
+    if isinstance(payload, dict):  # Celery's protocol 1
+        return payload
+    args, kwargs, canvas = payload
+    return {"args": args, "kwargs": kwargs, **(canvas or {})}
+
+
+def new_message_id(cursor_key: str = "", unique: str = "") -> str:
+    """Tells a message from any other with the same task id. A retry's names its call's cursor."""
+    return f"{_ID_PREFIX}{cursor_key}:{unique or secrets.token_hex(16)}"
+
+
+def cursor_key_in(message_id: object) -> str | None:
+    """Empty for a fresh call, and None if the id is not one of ours."""
+    if isinstance(message_id, str) and message_id.startswith(_ID_PREFIX):
+        return message_id.split(":")[1]
+    return None
+
+
+def send_again(app: Celery, message: Message, stamps: dict[str, str], delay: float = 0) -> None:
+    """As a wake or a bounce. The receiving worker puts back whatever is changed here."""
+    headers, properties = dict(message.headers), dict(message.properties)
+    original: dict[str, Any] = {
+        "headers": {name: headers.pop(name) for name in _ONE_TRIP_HEADERS if headers.get(name)},
+        "properties": {k: properties.pop(k) for k in _ONE_TRIP_PROPERTIES if k in properties},
+        "route": [message.exchange, message.routing_key],
+    }
+    exchange, routing_key = message.exchange, message.routing_key
+    if delay and (route := routing.delayed(app, exchange, routing_key, delay)):
+        exchange, routing_key = route
+    elif delay:
+        original["headers"].setdefault("eta", None)
+        headers["eta"] = (datetime.now(UTC) + timedelta(seconds=delay)).isoformat()
+    headers |= {**stamps, ORIGINAL_HEADER: json.dumps(original)}
+    again = message._replace(
+        headers=headers, properties=properties, exchange=exchange, routing_key=routing_key
     )
+    with app.producer_or_acquire() as producer:
+        publish(app, producer, again)
 
 
-def wake(app: Celery, task: str, contents: Contents, serializer: str, stamp: str) -> None:
-    headers = {**(contents.options.get("headers") or {}), WAKE_HEADER: stamp}
-    if expires := contents.options.get("expires"):
-        headers[EXPIRES_HEADER] = expires
-    send(app, task, contents, serializer, headers=headers, expires=None)
+def publish(app: Celery, producer: Any, message: Message) -> None:
+    """Straight to the broker, so that no router, publish signal or task class runs again."""
+    properties = dict(message.properties)
+    expiration = properties.pop("expiration", None)
+    producer.publish(
+        message.body,
+        content_type=message.content_type,
+        content_encoding=message.content_encoding,
+        compression=message.headers.get("compression"),
+        headers=dict(message.headers),
+        exchange=message.exchange,
+        routing_key=message.routing_key,
+        declare=routing.queues_of(app, message.exchange, message.routing_key),
+        expiration=expiration and int(expiration) / 1000,
+        **properties,
+    )

@@ -1,5 +1,6 @@
 """The Celery states that a call gets without running. None of them replaces a final state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from celery import states
@@ -7,13 +8,18 @@ from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 
+from maintenance.conf import config
 from maintenance.outcomes import DeferralOutcome
 
-DEFERRED = "DEFERRED"
+from .internals import result_meta
 
 
-def is_kept(backend: Any, *, ignore_result: bool) -> bool:
-    return not (ignore_result or isinstance(backend, DisabledBackend))
+def is_kept(task: Any, request: Mapping[str, Any]) -> bool:
+    """Whether Celery stores the states of this call. `task` may be an app, for an unknown task."""
+    ignored = request.get("ignore_result")
+    if ignored is None:
+        ignored = getattr(task, "ignore_result", False)
+    return not (ignored or isinstance(task.backend, DisabledBackend))
 
 
 def mark_deferred(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
@@ -27,12 +33,14 @@ def mark_deferred(backend: Any, request: Context, outcome: DeferralOutcome) -> N
     elif kind == "django_celery_results.backends.database.DatabaseBackend":
         _defer_in_django(backend, request, outcome)
     elif not _is_final(backend, request):
-        backend.store_result(request.id, outcome.as_dict(), DEFERRED, request=request)
+        backend.store_result(
+            request.id, outcome.as_dict(), config().deferred_state, request=request
+        )
 
 
-def mark_dropped(backend: Any, request: Context, why: str, *, ignore_result: bool) -> None:
+def mark_dropped(task: Any, request: Context, why: str) -> None:
     """REVOKED, with the cause. What follows it in a chain or chord ends too, instead of hanging."""
-    kept = is_kept(backend, ignore_result=ignore_result)
+    backend, kept = task.backend, is_kept(task, vars(request))
     if not (kept and _is_final(backend, request)):
         backend.mark_as_failure(
             request.id,
@@ -44,8 +52,8 @@ def mark_dropped(backend: Any, request: Context, why: str, *, ignore_result: boo
         )
 
 
-def is_revoked(backend: Any, request: Context) -> bool:
-    return _state(backend, request) == states.REVOKED
+def is_revoked(backend: Any, task_id: str) -> bool:
+    return _state(backend, task_id) == states.REVOKED
 
 
 def _defer_in_redis(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
@@ -54,8 +62,8 @@ def _defer_in_redis(backend: Any, request: Context, outcome: DeferralOutcome) ->
     def write(pipeline: Any) -> None:
         stored = pipeline.get(key)
         if not (stored and backend.decode(stored)["status"] in states.READY_STATES):
-            meta = backend._get_result_meta(outcome.as_dict(), DEFERRED, None, request)
-            value = backend.encode({**meta, "task_id": request.id})
+            meta = result_meta(backend, outcome.as_dict(), str(config().deferred_state), request)
+            value = backend.encode(meta)
             pipeline.multi()
             pipeline.set(key, value, ex=backend.expires or None)
 
@@ -65,7 +73,7 @@ def _defer_in_redis(backend: Any, request: Context, outcome: DeferralOutcome) ->
 def _defer_in_django(backend: Any, request: Context, outcome: DeferralOutcome) -> None:
     content_type, encoding, result = backend.encode_content(outcome.as_dict())
     values = {
-        "status": DEFERRED,
+        "status": config().deferred_state,
         "result": result,
         "content_type": content_type,
         "content_encoding": encoding,
@@ -77,9 +85,9 @@ def _defer_in_django(backend: Any, request: Context, outcome: DeferralOutcome) -
 
 
 def _is_final(backend: Any, request: Context) -> bool:
-    return _state(backend, request) in states.READY_STATES
+    return _state(backend, request.id) in states.READY_STATES
 
 
-def _state(backend: Any, request: Context) -> str | None:
+def _state(backend: Any, task_id: str | None) -> str | None:
     # The RPC backend is not persistent: only the caller can read what it holds.
-    return backend.get_state(request.id) if backend.persistent else None
+    return backend.get_state(task_id) if backend.persistent else None

@@ -1,22 +1,18 @@
 """The base class of guarded tasks."""
 
-from dataclasses import replace
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from celery import Task
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import Ignore
-from django.core.exceptions import ImproperlyConfigured
 
-from maintenance.conf import Config, config
-from maintenance.options import OPTION_NAMES, LeaseNames, cleaned, stored_window
-from maintenance.rules.limits import checked_name
-from maintenance.rules.spec import Spec
-from maintenance.runtime.guard import Guard
-from maintenance.runtime.hold import active
 from maintenance.runtime.inline import guarded
 
-from . import apps as celery_apps
-from .gate import Gate
+from . import internals, revocation
+from .gate import Gate, is_spare
+from .guard import guard_of
+from .incoming import IncomingMessage
 
 if TYPE_CHECKING:
     _Base = DjangoTask[..., Any]
@@ -24,77 +20,73 @@ else:
     _Base = DjangoTask
 
 _START_PENDING = "_maintenance_before_start"
+#: The message that a worker is tracing, until the call that it stands for takes it.
+_arriving: ContextVar[IncomingMessage | None] = ContextVar("maintenance_arriving", default=None)
 
 
-class LeasedTask(_Base):
+class LeasedTask(internals.WrapsTracer, _Base):
     """Runs only while it holds its lease, and otherwise waits its turn in the database.
 
-    List it before a project's own base class: that one's `before_start` and `__call__` then run
-    under the lease, and not at all for a deferred call.
+    It keeps the app's `task_cls`. To use another base class, list `LeasedTask` before it. Either
+    way, that class's `before_start` and `__call__` run under the lease, and not for a deferral.
     """
 
     #: False for a task guarded by `MAINTENANCE["TASKS"]`, whose attributes are not our options.
     _declares_options = True
     #: The task's `track_started`, once the gate has taken that over.
     _reports_start = False
-    _resolved: tuple[Config, Guard, LeaseNames] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        # Celery's decorator uses `base` instead of the app's class. Put that class back, unless
+        # the task would not have had it without us either.
+        app = vars(cls).get("app") if vars(cls).get("_decorated") else None
+        others = (base for base in cls.__mro__ if base not in LeasedTask.__mro__)
+        foreign = any(issubclass(c, Task) and not issubclass(c, LeasedTask) for c in others)
+        if app and not foreign and not issubclass(app.Task, LeasedTask):
+            cls.__bases__ += (app.Task,)
+        super().__init_subclass__(**kwargs)
 
     def before_start(self, task_id: str, args: Any, kwargs: Any) -> None:
         vars(self.request)[_START_PENDING] = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        request = self.request
+        request, guard, incoming = self.request, guard_of(self), _arriving.get()
         start_pending = vars(request).pop(_START_PENDING, False)
-        guard, lease_names = self._guard()
 
         def body() -> Any:
             if start_pending:
                 super(LeasedTask, self).before_start(request.id or "", args, kwargs)
             return self._call_unguarded(args, kwargs)
 
-        # A task that calls itself sees its worker's request, but is under a hold by then.
-        if not (request.called_directly or request.is_eager or active.get()):
+        if incoming and not (request.called_directly or request.is_eager):
+            _arriving.set(None)  # a task that calls itself makes a direct call
             try:
-                return Gate(self, guard, lease_names, args, kwargs).run(body)
+                return Gate(self, guard, incoming).run(args, kwargs, body)
             except Ignore as ignore:
                 # Celery formats its traceback twice, which costs as much as the deferral did.
                 raise ignore.with_traceback(None) from None
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
-        with guarded(guard, lease_names(args, kwargs), stand_in=stand_in):
+        leases, wait = guard.lease_names(args, kwargs), guard.spec.options.direct_wait
+        with guarded(guard.spec, leases, wait, stand_in=stand_in):
             return body()
+
+    def push_request(self, *args: Any, **kwargs: Any) -> None:
+        # As Celery does from 5.5. On 5.4, `Task.__call__` would hide the request from the body.
+        super().push_request(*args, **{**vars(self.request), **kwargs})
 
     def _call_unguarded(self, args: Any, kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
 
-    def _guard(self) -> tuple[Guard, LeaseNames]:
-        settings = config()
-        if self._resolved is None or self._resolved[0] is not settings:
-            try:
-                self._resolved = (settings, *self._resolve(settings))
-            except (TypeError, ValueError) as error:
-                raise ImproperlyConfigured(f"Task {self.name}: {error}") from None
-        return self._resolved[1:]
-
-    def _resolve(self, settings: Config) -> tuple[Guard, LeaseNames]:
-        name = checked_name(self.name, "task name")
-        # Read statically, so that a function given as `lease` is not bound to the task.
-        declared = {
-            option: cleaned(
-                option, vars(self)[option] if option in vars(self) else getattr(type(self), option)
-            )
-            for option in OPTION_NAMES
-            if self._declares_options and hasattr(self, option)
-        }
-        options = replace(settings.defaults, **{**declared, **settings.tasks.get(name, {})})
-        lease_names = LeaseNames(name, options, self.run)
-        spec = Spec(
-            name=name,
-            max_wait=options.max_wait,
-            leases=lease_names.fixed or (options.lease if isinstance(options.lease, tuple) else ()),
-            fixed=lease_names.fixed is not None,
-            stale_after=options.stale_after,
-            start_window=stored_window(options.window, str(self.app.conf.timezone or "UTC")),
-            app=celery_apps.name_of(self.app),
-        )
-        return Guard(spec, options), lease_names
+    def _around_tracer(self, tracer: internals.Tracer, *call: Any) -> Any:
+        incoming = IncomingMessage.of(self, call[-1])
+        if incoming and is_spare(self, guard_of(self), incoming):
+            return internals.ignored()
+        outer = _arriving.set(incoming)
+        try:
+            return tracer(*call)
+        finally:
+            _arriving.reset(outer)
+            # After `task_postrun`, so that the revocation is the last that handlers hear of it.
+            if incoming and incoming.dropped:
+                revocation.revoke(self.app, self.name, incoming.message, incoming.dropped)

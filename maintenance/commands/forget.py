@@ -3,7 +3,6 @@ from argparse import ArgumentParser, Namespace
 from maintenance.operations import actions
 from maintenance.status.current import read_status
 from maintenance.status.names import find_task
-from maintenance.sweeper import clocks
 from maintenance.wording import plural
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
@@ -33,7 +32,6 @@ class Forget(Subcommand):
             self.say(f"Forgot what was on record against {name!r} on {options.lease!r}.")
             return
         dropped = actions.forget(name, operator_from(options))
-        clocks.start()
         self.say(f"Forgot {name!r}, and dropped {plural(dropped, 'waiting call')}.")
         if remaining := read_status().task(name):
             why = "a run is in progress" if remaining.facts.holds else "the code still defines it"

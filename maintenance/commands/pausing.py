@@ -1,21 +1,27 @@
+import os
 import time
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
+from math import inf
 
 from django.core.management.base import CommandError
 
 from maintenance import times
 from maintenance.exceptions import OperationError
-from maintenance.operations import actions
+from maintenance.operations import actions, deploys
 from maintenance.rules.records import Pause, Scope
+from maintenance.runtime import nesting
+from maintenance.runtime.hold import chain
 from maintenance.status.current import Status
 from maintenance.status.diagnosis import describe_holder, describe_pause
 from maintenance.status.names import UnknownNameError, check_lease, find_task, suggestions
 from maintenance.wording import duration, plural
 
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status
+from .program import Program, add_program_argument, program_in
 
 _POLL_SECONDS = 0.5
+_NOT_STARTED = "The program was not started."
 
 
 class PauseWork(Subcommand):
@@ -24,15 +30,20 @@ class PauseWork(Subcommand):
     Running work finishes, or steps aside at its next checkpoint. Calls that arrive meanwhile wait,
     and run when the pause ends. Pausing the same thing again moves the end.
 
-    example, before a deploy:
-      maintenance pause --all --for 30m --reason "release 4.2" --wait 10m
+    With a program, it waits for the running work to end, runs the program, and ends its pause. The
+    program's own holds and direct calls are not held back. The exit code is then the program's.
+
+    examples:
+      maintenance pause --lease heavy --for 2h --reason "new disks"
+      maintenance pause --all --wait 10m -- ./deploy.sh
     """
 
     name = "pause"
+    _has_program = False  # standard output is then the program's
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         _add_target_arguments(parser)
-        end = parser.add_mutually_exclusive_group(required=True)
+        end = parser.add_mutually_exclusive_group()
         end.add_argument(
             "--for",
             dest="length",
@@ -49,7 +60,7 @@ class PauseWork(Subcommand):
         parser.add_argument(
             "--wait",
             nargs="?",
-            const=float("inf"),
+            const=inf,
             type=times.duration_or_zero,
             metavar="DURATION",
             help=f"block until the running work has ended; exit {GAVE_UP} if this much time, "
@@ -59,48 +70,77 @@ class PauseWork(Subcommand):
             "--force", action="store_true", help="accept a name that is not known yet"
         )
         add_operator_arguments(parser)
+        add_program_argument(parser)
 
-    def handle(self, options: Namespace) -> None:
+    def handle(self, options: Namespace) -> int:
         scope, name = _target(options)
+        argv = program_in(options)
+        if not (argv or options.length or options.until):
+            raise CommandError("Give --for, --until, or a program after `--`.", returncode=2)
         status = readable_status()
         if not options.force:
             name = _known_name(status, scope, name)
-        length = options.length or options.until - (status.now or 0)
-        if length <= 0:
+        length = options.until - (status.now or 0) if options.until else options.length
+        if options.until and length <= 0:
             raise CommandError(f"{times.local(options.until)} is in the past.")
+        if argv:
+            return self._around(Program(argv), scope, name, length, options)
         pause = actions.pause(scope, name, length, operator_from(options))
         self.say(
             f"Paused {_describe(scope, name)} for {duration(length)}, "
             f"until {times.local(pause.ends_at)}."
         )
+        self._report_holders(pause, options.wait)
+        return 0
+
+    def _around(
+        self, program: Program, scope: Scope, name: str, length: float | None, options: Namespace
+    ) -> int:
+        self._has_program = True
+        by = operator_from(options)
+        with program.taking_signals(), deploys.paused(scope, name, length, by) as pause:
+            self._tell(f"Paused {_describe(scope, name)}.")
+            self._report_holders(pause, inf if options.wait is None else options.wait)
+            tokens = ",".join((*nesting.pauses(), pause.token))
+            code, problem = program.run(os.environ | {nesting.PAUSE_VARIABLE: tokens})
+            if problem:
+                self._tell(problem)
+        return code
+
+    def _tell(self, *lines: str) -> None:
+        for line in lines:
+            (self.remark if self._has_program else self.say)(line)
+
+    def _report_holders(self, pause: Pause, patience: float | None) -> None:
         status = readable_status()
         holders = status.holders_under(pause)
-        self.say(*(describe_holder(lease, call, status.now or 0) for lease, call in holders))
+        self._tell(*(describe_holder(lease, call, status.now or 0) for lease, call in holders))
         if not _running(status, pause):
-            self.say("Nothing that it covers is running.")
-        elif options.wait is not None:
-            self._drain(pause, options.wait)
+            self._tell("Nothing that it covers is running.")
+        elif patience is not None:
+            self._drain(pause, patience)
 
     def _drain(self, pause: Pause, patience: float) -> None:
         give_up_at = time.monotonic() + patience
-        self.say("Waiting for that work to end.")
+        self._tell("Waiting for that work to end.")
         while True:
             time.sleep(max(0, min(_POLL_SECONDS, give_up_at - time.monotonic())))
             status = readable_status()
             # First, because with no pause an idle moment says nothing about the next.
-            if not any((p.scope, p.name) == (pause.scope, pause.name) for p in status.pauses):
+            if not any(_continues(pause, other) for other in status.pauses):
                 raise CommandError("The pause ended before the work did.", returncode=GAVE_UP)
             if not (running := _running(status, pause)):
                 break
             if time.monotonic() >= give_up_at:
+                outcome = _NOT_STARTED if self._has_program else "The pause stays in force."
                 raise CommandError(
                     f"Gave up after {duration(patience)}, with {plural(running, 'run')} still "
-                    "going. The pause stays in force.",
+                    f"going. {outcome}",
                     returncode=GAVE_UP,
                 )
         expired = status.holders_under(pause)
-        self.say(*(describe_holder(lease, call, status.now or 0) for lease, call in expired))
-        self.say("Drained: nothing that it covers is running.")
+        self._tell(*(describe_holder(lease, call, status.now or 0) for lease, call in expired))
+        self._tell("Drained: nothing that it covers is running.")
 
 
 class ResumeWork(Subcommand):
@@ -169,4 +209,10 @@ def _what_is_paused(scope: Scope, name: str) -> str:
 def _running(status: Status, pause: Pause) -> int:
     """An expired hold is shown but not waited for: it may stay on record for a day."""
     now = status.now or 0
-    return len({call.id for _, call in status.holders_under(pause) if not call.hold_expired(now)})
+    # Nor are the holds that this command itself runs under, which cannot end before it does.
+    own = {link._call.id for link in chain(nesting.inherited())}
+    return len({c.id for _, c in status.holders_under(pause) if not c.hold_expired(now)} - own)
+
+
+def _continues(pause: Pause, other: Pause) -> bool:
+    return (other.scope, other.name, other.token) == (pause.scope, pause.name, pause.token)

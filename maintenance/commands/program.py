@@ -1,16 +1,18 @@
-"""The program of `maintenance run`, as seen from the process that holds the lease."""
+"""The program of `maintenance run` or `pause`, as seen from the command's process."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+from argparse import REMAINDER, ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NamedTuple
 
 import psutil
+from django.core.management.base import CommandError
 
 from . import supervisor
 
@@ -23,8 +25,21 @@ class Exit(NamedTuple):
     problem: str = ""
 
 
+def add_program_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "program", nargs=REMAINDER, metavar="-- PROGRAM", help="the program and its arguments"
+    )
+
+
+def program_in(options: Namespace) -> list[str]:
+    argv: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if argv and os.name != "posix":
+        raise CommandError("Running a program needs POSIX signals. Use maintenance.hold() instead.")
+    return argv
+
+
 class Program:
-    def __init__(self, argv: Sequence[str], kill_after: float) -> None:
+    def __init__(self, argv: Sequence[str], kill_after: float = 5) -> None:
         self._argv, self._kill_after = argv, kill_after
         self._channel: socket.socket | None = None
 

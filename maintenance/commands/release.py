@@ -40,8 +40,8 @@ class Release(Subcommand):
             self._list_holds(options.lease)
             raise
         self.say(
-            f"Released hold {held.turn} of {options.lease!r}.",
-            f"{held.task} may still be running on {held.host} (pid {held.pid}).",
+            f"Released hold {held.hold.fence} of {options.lease!r}.",
+            f"{held.task} may still be running on {held.hold.host} (pid {held.hold.pid}).",
         )
 
     def _list_holds(self, name: str) -> None:
@@ -51,4 +51,6 @@ class Release(Subcommand):
         if not holders:
             raise CommandError(f"Nobody holds {name!r}. Nothing was released.")
         for holder in holders:
-            self.say(f"--fence {holder.turn}: {describe_holder(name, holder, status.now or 0)}")
+            self.say(
+                f"--fence {holder.hold.fence}: {describe_holder(name, holder, status.now or 0)}"
+            )

@@ -1,6 +1,6 @@
 import os
 import time
-from argparse import REMAINDER, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +20,7 @@ from maintenance.status.names import suggestions
 from maintenance.wording import duration, printable
 
 from .base import GAVE_UP, Subcommand
-from .program import Program
+from .program import Program, add_program_argument, program_in
 
 LEASE_LOST = 76
 _HOLD_OPTIONS = {
@@ -79,16 +79,12 @@ class Run(Subcommand):
             metavar="DURATION",
             help="when stopping the program, the time between SIGTERM and SIGKILL (default: 5s)",
         )
-        parser.add_argument(
-            "program", nargs=REMAINDER, metavar="PROGRAM", help="the program and its arguments"
-        )
+        add_program_argument(parser)
 
     def handle(self, options: Namespace) -> int:
-        argv = options.program[1:] if options.program[:1] == ["--"] else options.program
+        argv = program_in(options)
         if not argv:
             raise CommandError("Name the program to run, after `--`.")
-        if os.name != "posix":
-            raise CommandError("`run` needs POSIX signals. Use maintenance.hold() instead.")
         options.name = options.name or f"run:{Path(argv[0]).name}"[:NAME_LENGTH]
         self._check_names(options)
         program = Program(argv, options.kill_after)

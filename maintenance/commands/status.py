@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from maintenance import times
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules.records import Call, Scope
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Scope
 from maintenance.rules.states import State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.status.diagnosis import describe_pause
@@ -118,9 +119,9 @@ def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
 
 
 def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:
-    held_for = duration(now - (holder.started_at or now))
-    expires = times.relative(holder.held_until, now)
-    return holder.task, holder.turn, holder.host, holder.pid, held_for, expires
+    held_for = duration(now - holder.hold.started_at)
+    expires = times.relative(holder.hold.held_until, now)
+    return holder.task, holder.hold.fence, holder.hold.host, holder.hold.pid, held_for, expires
 
 
 def _notes(status: Status, now: float) -> Iterator[str]:

@@ -1,7 +1,7 @@
 from argparse import Namespace
 
-from maintenance.celery.discovery import guarded_tasks
-from maintenance.celery.sweeping import sweep_calls
+from maintenance.status.current import local_specs
+from maintenance.store import sweeping
 from maintenance.sweeper import periodic
 
 from .base import Subcommand
@@ -17,6 +17,8 @@ class Sweep(Subcommand):
     name = "sweep"
 
     def handle(self, options: Namespace) -> None:
-        guarded_tasks()  # a call is woken through its own Celery app, which has to be loaded
-        sweep_calls()
+        # This also loads the Celery apps, through which calls are woken.
+        specs, errors = local_specs()
+        sweeping.apply_deploy(spec for spec in specs if spec.name not in errors)
+        sweeping.sweep_calls()
         periodic.run_all()

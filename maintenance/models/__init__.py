@@ -2,7 +2,7 @@
 
 from .alerts import Alarm, Notice
 from .history import Action, PastStreak, Run
-from .queue import Call, Claim, Cursor, Lease, Lock, Message, Pause
+from .queue import Call, Claim, Cursor, Installation, Lease, Lock, Message, Pause
 from .tasks import Deferral, JobState, PeriodicStep, Schedule, Task
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Claim",
     "Cursor",
     "Deferral",
+    "Installation",
     "JobState",
     "Lease",
     "Lock",

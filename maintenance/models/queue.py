@@ -6,64 +6,79 @@ from .base import ExactTextField, NameField, Table
 
 
 class Lock(Table):
-    """A row that decisions lock. `turn` is the last fence or queue position given out under it."""
+    """A row that decisions lock. `counter` is the last fence or sequence number given under it."""
 
     id = models.SmallIntegerField(primary_key=True)
-    turn = models.BigIntegerField()
+    counter = models.BigIntegerField()
+
+
+class Installation(Table):
+    """One row that says which physical table it was written to, so that a restore shows."""
+
+    id = models.SmallIntegerField(primary_key=True)
+    table_identity = NameField()
+    seen_at = models.FloatField()
 
 
 class Call(Table):
-    """The stored form of `rules.records.Call`, which explains the fields."""
+    """The stored form of `rules.calls.Call`. NULL means that a field does not apply."""
 
     id = models.CharField(primary_key=True, max_length=48)
     task = NameField()
+    kind = models.CharField(max_length=8)
+    options = models.TextField()
     lease_set = ExactTextField()
-    max_wait = models.FloatField()
-    max_hold = models.FloatField()
-    lease_ttl = models.FloatField()
-    start_window = models.TextField(null=True)
-    outer_leases = models.TextField(null=True)
-    kind = models.CharField(max_length=8, null=True)
-
-    task_id = NameField(null=True)
-    app = NameField(null=True)
-    queue = NameField(null=True)
-    schedule = NameField(null=True)
-    twin = models.CharField(max_length=32, null=True)
-    has_message = models.BooleanField(null=True)
-    unobserved = models.BooleanField(null=True)
+    token = models.CharField(max_length=32)
+    has_message = models.BooleanField()
     expires_at = models.FloatField(null=True)
-
-    stage = models.CharField(max_length=8)
-    lane = models.CharField(max_length=32, null=True)
-    turn = models.BigIntegerField(null=True)
-    joined_at = models.FloatField(null=True)
-    not_before = models.FloatField(null=True)
+    yielded = models.BooleanField()
     due_at = models.FloatField(null=True)
-    reason = NameField(max_length=255, null=True)
+
+    # Origin
+    task_id = NameField()
+    app = NameField()
+    queue = NameField()
+    schedule = NameField()
+    twin = models.CharField(max_length=32)
+
+    # Nesting
+    outer_leases = models.TextField()
+    own_pauses = models.TextField()
+
+    # Wait
     deferred_since = models.FloatField(null=True)
     waiting_since = models.FloatField(null=True)
-    yielded = models.BooleanField(null=True)
 
-    grant_seconds = models.FloatField(null=True)
-    wakes = models.IntegerField(null=True)
+    # Wake
     wake_at = models.FloatField(null=True)
+    wakes = models.IntegerField()
+    grant_seconds = models.FloatField()
     quiet_until = models.FloatField(null=True)
 
-    token = models.CharField(max_length=32, null=True)
+    # The stage, and the fields of each in `rules.stages`
+    stage = models.CharField(max_length=8)
+    joined_at = models.FloatField(null=True)
+    sequence = models.BigIntegerField(null=True)
+    backlog = models.CharField(max_length=32, null=True)
+    granted_until = models.FloatField(null=True)
+    asleep_until = models.FloatField(null=True)
+    reason = NameField(max_length=255, null=True)
+    cause = NameField(max_length=255, null=True)
+    fence = models.BigIntegerField(null=True)
     host = NameField(null=True)
     pid = models.IntegerField(null=True)
     worker = models.CharField(max_length=32, null=True)
     started_at = models.FloatField(null=True)
-    checkpoint_at = models.FloatField(null=True)
     held_until = models.FloatField(null=True)
+    checkpoint_at = models.FloatField(null=True)
     rerun = models.BooleanField(null=True)
     has_standby = models.BooleanField(null=True)
+    from_backup = models.BooleanField(null=True)
 
     class Meta(Table.Meta):
         indexes = (
             models.Index(fields=["task", "deferred_since"], name="maintenance_call_task"),
-            models.Index(fields=["lane", "turn"], name="maintenance_call_lane"),
+            models.Index(fields=["backlog", "sequence"], name="maintenance_call_backlog"),
             models.Index(fields=["twin"], name="maintenance_call_twin"),
             models.Index(fields=["due_at"], name="maintenance_call_due"),
             models.Index(fields=["wake_at"], name="maintenance_call_wake"),
@@ -87,17 +102,17 @@ class Claim(Table):
 
 
 class Message(Table):
-    """A parked call's arguments and options, in the serializer they arrived in."""
+    """A parked call's message, as its sender published it."""
 
     call_id = models.CharField(primary_key=True, max_length=48)
-    serializer = NameField()
     content_type = NameField()
     content_encoding = NameField()
     body = models.BinaryField()
+    metadata = models.TextField()  # headers, properties and routing; empty in format 1
 
 
 class Cursor(Table):
-    job = models.CharField(primary_key=True, max_length=32)
+    cursor_key = models.CharField(primary_key=True, max_length=32)
     value = ExactTextField()
     stored_at = models.FloatField()
 
@@ -111,3 +126,4 @@ class Pause(Table):
     ends_at = models.FloatField(db_index=True)
     reason = ExactTextField()
     actor = NameField()
+    token = models.CharField(max_length=32)

@@ -1,14 +1,14 @@
 """What an operator can do. The admin and the commands both come here, so both leave a record."""
 
-from maintenance.celery.publisher import follow_up
-from maintenance.celery.sweeping import cancel_calls, sweep_calls
 from maintenance.exceptions import OperationError
-from maintenance.rules.limits import LimitError, checked_name
-from maintenance.rules.records import Call, Pause, Scope, StreakEnd
-from maintenance.store import operations
+from maintenance.rules.calls import Call
+from maintenance.rules.limits import LimitError, checked_name, seconds
+from maintenance.rules.records import Pause, Scope, StreakEnd
+from maintenance.store import operations, sweeping
 from maintenance.store.operations import Operator
-from maintenance.values import seconds
 from maintenance.wording import duration, plural
+
+from . import clocks
 
 REASON_LENGTH = 1000
 
@@ -22,24 +22,31 @@ def operator(actor: str, reason: str = "") -> Operator:
     return Operator(actor, reason.replace("\x00", "").encode(errors="replace").decode())
 
 
-def pause(scope: Scope, name: str, length: float, by: Operator) -> Pause:
+def pause(scope: Scope, name: str, length: float, by: Operator, token: str = "") -> Pause:
     length = seconds(length, "A pause")
-    detail = f"for {duration(length)}"
-    paused = follow_up(operations.pause(scope, _target(scope, name), length, by, detail))
-    sweep_calls()
+    detail = "while a program runs" if token else f"for {duration(length)}"
+    paused = operations.pause(scope, _target(scope, name), length, by, detail, token)
+    sweeping.sweep_calls()
     return paused
 
 
 def resume(scope: Scope, name: str, by: Operator) -> None:
-    if not follow_up(operations.resume(scope, _target(scope, name), by)):
+    if not operations.resume(scope, _target(scope, name), by):
         what = "everything" if scope == Scope.ALL else f"the {scope} {name!r}"
         raise OperationError(f"There is no pause of {what}.")
-    sweep_calls()
+    sweeping.sweep_calls()
+
+
+def end_own_pause(pause: Pause, by: Operator) -> bool:
+    """End a program's pause and no other. False if it had ended already."""
+    ended = operations.resume(Scope(pause.scope), pause.name, by, pause.token)
+    sweeping.sweep_calls()
+    return ended
 
 
 def release(lease: str, fence: int, by: Operator) -> Call:
     """End one hold by force. Its work may run on until its process next renews."""
-    held = follow_up(operations.release(checked_name(lease, "lease name"), fence, by))
+    held = operations.release(checked_name(lease, "lease name"), fence, by)
     if held is None:
         raise OperationError(
             f"Hold {fence} of {lease!r} has ended, or the lease has another holder now. "
@@ -51,15 +58,16 @@ def release(lease: str, fence: int, by: Operator) -> Call:
 def forget(task: str, by: Operator) -> int:
     """Drop a task's waiting calls, streak and state. Returns how many calls were dropped."""
     waiting = operations.waiting_calls(checked_name(task, "task name"))
-    cancel_calls(waiting, StreakEnd.FORGOTTEN)
-    follow_up(operations.forget(task, by, f"dropped {plural(len(waiting), 'call')}"))
+    sweeping.cancel(waiting, StreakEnd.FORGOTTEN)
+    operations.forget(task, by, f"dropped {plural(len(waiting), 'call')}")
+    clocks.start()
     return len(waiting)
 
 
 def forget_lease(task: str, lease: str, by: Operator) -> None:
     """For a tenant that is gone: clear the task's failure, lateness or lost work on one lease."""
     names = checked_name(task, "task name"), checked_name(lease, "lease name")
-    if not follow_up(operations.forget_lease(*names, by)):
+    if not operations.forget_lease(*names, by):
         raise OperationError(f"Nothing is on record against {task!r} on {lease!r}.")
 
 

@@ -1,34 +1,29 @@
-"""The working set of one decision: what it has read, and what it wants changed."""
+"""One decision: what it may read, its working copies, and the changes and effects it returns."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
-from dataclasses import fields
+from dataclasses import dataclass, field
 from functools import cached_property
-from operator import attrgetter
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from .calls import Call, Wake
 from .queue import Slots
-from .records import CLAIMING, Call, EndedStreak, JobState, PastRun, Pause, Run, Stage, Streak
+from .records import EndedStreak, JobState, PastRun, Pause, Run, Streak
+from .stages import CLAIMING, Lapsed, State
 
-CALL_FIELDS = tuple(field.name for field in fields(Call))
-values_of = attrgetter(*CALL_FIELDS)
-
-
-def copy_of(call: Call) -> Call:
-    # Several times faster than copy.copy(), and every call read or ended passes through here.
-    return Call(*values_of(call))
+JobKey = tuple[str, tuple[str, ...]]  # a task and a lease set
 
 
 class Source(Protocol):
     """The stored state as it was when the decision began."""
 
     def now(self) -> float: ...
-    def last_turn(self) -> int: ...
+    def counter(self) -> int: ...  # the highest fence or sequence number given out
     def pauses(self) -> Sequence[Pause]: ...
     def calls(self, ids: Collection[str]) -> Iterable[Call]: ...
     def claims(self, leases: Collection[str]) -> Iterable[Call]: ...
     def twins(self, keys: Sequence[str]) -> Iterable[Call]: ...
-    def backlog(self, lane: str, limit: int) -> Sequence[Call]: ...
+    def backlog(self, key: str, limit: int) -> Sequence[Call]: ...
     def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
     def refusals(self, task: str, limit: int) -> Iterable[JobState]: ...
@@ -37,118 +32,189 @@ class Source(Protocol):
     def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool: ...
 
 
-class Decision:
-    def __init__(self, source: Source, slots: Slots, can_send: Callable[[str], bool]) -> None:
-        self.source = source
-        self.slots = slots
-        self.can_send = can_send
-        self.now = source.now()
-        self.turn = source.last_turn()
+class CallChange(NamedTuple):
+    before: Call | None  # None for a new call
+    after: Call | None  # None for a deleted one
 
-        self.calls: dict[str, Call] = {}
-        self.stored_calls: dict[str, Call] = {}
-        self.loaded_leases: set[str] = set()
-        self.streaks: dict[str, Streak | None] = {}
-        self.stored_streaks: dict[str, Streak] = {}
-        #: Calls whose leases have to be settled again.
-        self.touched: dict[str, Call] = {}
-        #: Calls that a sweeper should carry on from at once.
+
+@dataclass(slots=True)
+class Changes:
+    """What has to be stored, all or nothing. A value of None deletes its row."""
+
+    counter: int
+    calls: list[CallChange] = field(default_factory=list)
+    streaks: dict[str, Streak | None] = field(default_factory=dict)
+    #: Tasks whose job states are all deleted, before `job_states` are written.
+    cleared_tasks: set[str] = field(default_factory=set)
+    job_states: dict[JobKey, JobState | None] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    ended_streaks: list[EndedStreak] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Effects:
+    """What has to happen once the changes are stored."""
+
+    now: float
+    #: Each deferred call, with its streak just after that deferral.
+    deferrals: list[tuple[Call, Streak]] = field(default_factory=list)
+    #: Calls to wake, and dropped calls that Celery has to be told of.
+    outbox: list[Call] = field(default_factory=list)
+
+
+class Calls:
+    """Working copies of the calls that a decision has read or made. Rules change them in place."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._stored: dict[str, Call] = {}
+        self._working: dict[str, Call] = {}
+        self._leases: set[str] = set()
+        self._touched: dict[tuple[str, tuple[str, ...]], Call] = {}
+        #: Ids of calls that a sweeper should carry on from at once.
         self.unfinished: set[str] = set()
 
-        self.job_states: dict[tuple[str, tuple[str, ...]], JobState | None] = {}
-        #: Tasks whose stored job_states are all void.
-        self.cleared_tasks: set[str] = set()
-        self.runs: list[Run] = []
-        self.ended_streaks: list[EndedStreak] = []
-        #: Each deferral of this decision: the call, and its streak just afterwards.
-        self.deferrals: list[tuple[Call, Streak]] = []
-        #: Calls to wake, or to mark as dropped, once the decision has committed.
-        self.outbox: list[Call] = []
+    def __contains__(self, call: Call) -> bool:
+        return call.id in self._working
+
+    def all(self) -> list[Call]:
+        return list(self._working.values())
+
+    def get(self, call_id: str) -> Call | None:
+        if call_id not in self._working and call_id not in self._stored:
+            self.adopt(self._source.calls([call_id]))
+        return self._working.get(call_id)
+
+    def among(self, call_ids: Collection[str]) -> list[Call]:
+        return self.adopt(self._source.calls(call_ids))
+
+    def adopt(self, stored: Iterable[Call]) -> list[Call]:
+        """The working copies of these stored calls, less those that have been removed."""
+        found = []
+        for call in stored:
+            if call.id not in self._stored:
+                self._stored[call.id], self._working[call.id] = call, call.copy()
+            if call.id in self._working:
+                found.append(self._working[call.id])
+        return found
+
+    def load(self, leases: Iterable[str]) -> None:
+        """Read everyone who holds or competes for these leases."""
+        if missing := set(leases) - self._leases:
+            self.adopt(self._source.claims(missing))
+            self._leases |= missing
+
+    def are_loaded(self, leases: Iterable[str]) -> bool:
+        return self._leases.issuperset(leases)
+
+    def claiming(self, lease: str) -> list[Call]:
+        self.load([lease])
+        return [c for c in self._working.values() if lease in c.leases and c.stage in CLAIMING]
+
+    def twins(self, call: Call) -> list[Call]:
+        """The call's twins, and the places kept for its schedule by expired ticks."""
+        keys = call.twin_keys
+        self.adopt(self._source.twins(keys))
+        return [c for c in self._working.values() if c.origin.twin in keys and c.id != call.id]
+
+    def as_stored(self, call_id: str) -> Call | None:
+        return self._stored.get(call_id)
+
+    def versions(self) -> list[CallChange]:
+        """Every call that was read or made, changed or not."""
+        stored, working = self._stored, self._working
+        return [CallChange(stored.get(key), working.get(key)) for key in stored | working]
+
+    def move(self, call: Call, state: State) -> None:
+        """Put a call, new or known, in a stage."""
+        call.enter(state)
+        # A lapsed call goes on resending the wake of its grant.
+        if call.wake.wake_at is not None and not isinstance(state, Lapsed):
+            call.wake = Wake(None, 0, call.wake.grant_seconds, call.wake.quiet_until)
+        self._working[call.id] = call
+        self.touch(call)
+
+    def remove(self, call: Call) -> None:
+        self._working.pop(call.id, None)
+        self.touch(call)
+
+    def touch(self, call: Call) -> None:
+        """Have the queues of the call's leases settled before the decision ends."""
+        self._touched[call.id, call.lease_set] = call
+
+    def take_touched(self) -> list[Call]:
+        touched, self._touched = list(self._touched.values()), {}
+        return touched
+
+
+class Streaks:
+    """Working copies of the streaks that a decision has read or made, by task."""
+
+    def __init__(self, source: Source, calls: Calls) -> None:
+        self._source, self._calls = source, calls
+        self._stored: dict[str, Streak] = {}
+        self._working: dict[str, Streak | None] = {}
+
+    def load(self, tasks: Iterable[str]) -> None:
+        if missing := set(tasks) - self._working.keys():
+            # The streaks of everyone who waits here will be wanted too, so one query reads all.
+            missing |= {c.task for c in self._calls.all() if c.in_streak} - self._working.keys()
+            self._working.update(dict.fromkeys(missing))
+            for streak in self._source.streaks(missing):
+                self._stored[streak.task], self._working[streak.task] = streak, copy(streak)
+
+    def get(self, task: str) -> Streak | None:
+        self.load([task])
+        return self._working[task]
+
+    def put(self, task: str, streak: Streak | None) -> None:
+        self.load([task])
+        self._working[task] = streak
+
+    def unread_count(self, task: str) -> int:
+        """How many deferred calls of the task wait beyond those that this decision has read."""
+        self.load([task])
+        stored = self._stored.get(task)
+        read = sum(c.task == task and c.in_streak for c, _ in self._calls.versions() if c)
+        return (stored.waiting if stored else 0) - read
+
+    def waiting_count(self, task: str) -> int:
+        """How many deferred calls of the task wait, with this decision's changes."""
+        here = sum(call.task == task and call.in_streak for call in self._calls.all())
+        return self.unread_count(task) + here
+
+    def changed(self) -> dict[str, Streak | None]:
+        return {task: new for task, new in self._working.items() if new != self._stored.get(task)}
+
+
+class Decision:
+    """What the rules work on. `settling.decide` makes one and returns its outcome."""
+
+    def __init__(self, source: Source, slots: Slots, can_send: Callable[[str], bool]) -> None:
+        self.source, self.now = source, source.now()
+        self.slots = slots
+        #: Whether this process can reach the broker of the Celery app of that name.
+        self.can_send = can_send
+        self.calls = Calls(source)
+        self.streaks = Streaks(source, self.calls)
+        self.changes = Changes(source.counter())
+        self.effects = Effects(self.now)
 
     @cached_property
     def pauses(self) -> Sequence[Pause]:
         return self.source.pauses()
 
-    def next_turn(self) -> int:
-        self.turn += 1
-        return self.turn
-
-    def call(self, call_id: str) -> Call | None:
-        if call_id not in self.calls and call_id not in self.stored_calls:
-            self.adopt(self.source.calls([call_id]))
-        return self.calls.get(call_id)
-
-    def adopt(self, stored: Iterable[Call]) -> list[Call]:
-        """The decision's own version of these stored calls, less those it has removed."""
-        found = []
-        for call in stored:
-            if call.id not in self.stored_calls:
-                self.stored_calls[call.id] = call
-                self.calls[call.id] = copy_of(call)
-            if call.id in self.calls:
-                found.append(self.calls[call.id])
-        return found
-
-    def load(self, leases: Iterable[str]) -> None:
-        if missing := set(leases) - self.loaded_leases:
-            self.adopt(self.source.claims(missing))
-            self.loaded_leases |= missing
-
-    def claims(self, lease: str) -> list[Call]:
-        self.load([lease])
-        return [c for c in self.calls.values() if c.stage in CLAIMING and lease in c.leases]
-
-    def twins(self, call: Call) -> list[Call]:
-        """With them, the places that its schedule's expired ticks have left, if it has one."""
-        keys = call.twin_keys
-        self.adopt(self.source.twins(keys))
-        return [c for c in self.calls.values() if c.twin in keys and c.id != call.id]
-
-    def touch(self, call: Call) -> None:
-        self.touched[call.id] = call
-
-    def move(self, call: Call, stage: Stage) -> None:
-        """Put a call, new or known, in a stage, leaving behind what belonged to the last."""
-        self.calls[call.id] = call
-        if stage != Stage.LAPSED:
-            call.wake_at, call.wakes = None, 0
-        call.stage, call.lane, call.held_until, call.not_before = stage, None, None, None
-        self.touch(call)
-
-    def remove(self, call: Call) -> None:
-        self.calls.pop(call.id, None)
-        self.touch(call)
-
-    def load_streaks(self, tasks: Iterable[str]) -> None:
-        if missing := set(tasks) - self.streaks.keys():
-            # The streaks of everyone who waits here will be wanted before the decision ends.
-            missing |= {c.task for c in self.calls.values() if c.in_streak} - self.streaks.keys()
-            self.streaks.update(dict.fromkeys(missing))
-            for streak in self.source.streaks(missing):
-                self.stored_streaks[streak.task] = streak
-                self.streaks[streak.task] = copy(streak)
-
-    def streak(self, task: str) -> Streak | None:
-        self.load_streaks([task])
-        return self.streaks[task]
+    def next_number(self) -> int:
+        """A fence or a sequence number, higher than any before it."""
+        self.changes.counter += 1
+        return self.changes.counter
 
     def job_state(self, task: str, lease_set: tuple[str, ...]) -> JobState:
-        key = (task, lease_set)
-        known = self.job_states[key] if key in self.job_states else self.source.job_state(*key)
+        key, changed = (task, lease_set), self.changes.job_states
+        known = changed[key] if key in changed else self.source.job_state(*key)
         return known or JobState(task=task, lease_set=lease_set)
 
     def clear_job_states(self, task: str) -> None:
-        self.cleared_tasks.add(task)
-        self.job_states = {key: kept for key, kept in self.job_states.items() if key[0] != task}
-
-    def unread_count(self, task: str) -> int:
-        """How many deferred calls of the task wait beyond those that this decision has read."""
-        self.load_streaks([task])
-        stored = self.stored_streaks.get(task)
-        read = sum(call.task == task and call.in_streak for call in self.stored_calls.values())
-        return (stored.waiting if stored else 0) - read
-
-    def waiting_count(self, task: str) -> int:
-        """How many deferred calls of the task wait, with this decision's changes."""
-        here = sum(call.task == task and call.in_streak for call in self.calls.values())
-        return self.unread_count(task) + here
+        changes = self.changes
+        changes.cleared_tasks.add(task)
+        changes.job_states = {key: v for key, v in changes.job_states.items() if key[0] != task}

@@ -4,21 +4,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from . import backlog, streaks
-from .decision import Decision, copy_of
+from .calls import Call, Kind, Wait, Wake
+from .decision import Decision
 from .records import (
+    EXPIRED,
     RELEASED,
     Block,
-    Call,
     JobState,
-    Kind,
     Reason,
     Result,
     Run,
-    Stage,
     StreakEnd,
     digest,
 )
 from .spec import Spec
+from .stages import Asleep, Dropped, Expired, New, Ready, Stage
 
 
 class Ending(NamedTuple):
@@ -27,52 +27,64 @@ class Ending(NamedTuple):
     block: Block = Block("")  # why it stepped aside or deferred itself
     retry_after: float = 0
     resumable: bool = False  # it has a cursor
-    quiet_seconds: float = 0
+    quiet_seconds: float = 0  # if it is parked, its wake waits this long for its DEFERRED state
 
 
 def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = None) -> None:
-    result, now = ending.result, decision.now
+    result, hold = ending.result, call.hold
     # A dead holder's run ended when its hold did, however much later that is noticed.
-    silent = result == Result.LOST and call.hold_expired(now)
-    ended_at = (call.held_until or now) if silent else now
-    decision.runs.append(Run(copy_of(call), result, ended_at, ending.error))
-    streaks.note_wait(decision, call, call.started_at or now)
-    rerun, has_standby = call.rerun, call.has_standby
-    call.rerun = call.has_standby = False
+    silent = result == Result.LOST and call.hold_expired(decision.now)
+    ended_at = hold.held_until if silent else decision.now
+    decision.changes.runs.append(Run(call.copy(), result, ended_at, ending.error))
+    streaks.note_wait(decision, call, hold.started_at)
 
     if result in (Result.YIELDED, Result.DEFERRED):
         _step_aside(decision, call, ending)
-    elif result == Result.LOST and rerun:
-        call.waiting_since = call.deferred_since = None
-        rejoin(decision, call)
+    elif result == Result.LOST and hold.rerun:
+        call.wait = None
+        join(decision, call)
     else:
-        decision.remove(call)
+        decision.calls.remove(call)
 
     if result == Result.SUCCEEDED:
         _clear_job_state(decision, call, spec)
         streaks.close(decision, call.task, StreakEnd.SUCCEEDED)
     elif result != Result.DEFERRED:
         _note_turn(decision, call, ending, ended_at)
-    if has_standby:
+    if hold.has_standby:
         _release_standbys(decision, call, result)
 
 
-def rejoin(decision: Decision, call: Call) -> None:
+def lose(decision: Decision, call: Call, why: str) -> None:
+    """End a hold in its holder's absence."""
+    if call.hold.from_backup:
+        # How that run ended is not in the backup. Usually it is the run that made the backup.
+        end_run(decision, call, Ending(Result.IGNORED, Reason.RESTORED))
+    else:
+        end_run(decision, call, Ending(Result.LOST, why))
+
+
+def join(decision: Decision, call: Call) -> None:
     """Join the queue as a newcomer."""
-    call.joined_at, call.turn = decision.now, decision.next_turn()
-    call.started_at = call.checkpoint_at = None
-    decision.move(call, Stage.READY)
+    decision.calls.move(call, Ready(decision.now, decision.next_number()))
 
 
-def drop(decision: Decision, call: Call, why: str) -> None:
-    """The call will never run. One that Celery knows of stays until its state has said why."""
-    # A cancelled call's row has a second use: it keeps a redelivered message from reviving it.
-    if not call.has_message or (call.unobserved and why not in set(StreakEnd)):
-        decision.remove(call)
+def drop(decision: Decision, call: Call, cause: str) -> None:
+    """The call will never run. One that has a message stays until Celery has been told."""
+    if not call.has_message:
+        decision.calls.remove(call)
         return
-    decision.move(call, Stage.DROPPED)
-    call.reason, call.twin, call.expires_at = why, "", None
-    call.wake_at = max(decision.now, call.quiet_until or 0)
+    decision.calls.move(call, Dropped(cause))
+    call.origin, call.expires_at = call.origin._replace(twin=""), None
+    send_soon(decision, call)
+
+
+def send_soon(decision: Decision, call: Call) -> None:
+    call.wake = call.wake._replace(wake_at=max(decision.now, call.wake.quiet_until or 0))
+
+
+def keep_quiet(decision: Decision, call: Call, seconds: float) -> None:
+    call.wake = call.wake._replace(quiet_until=decision.now + seconds if seconds else None)
 
 
 def cancel(decision: Decision, calls: list[Call], how: StreakEnd) -> None:
@@ -86,21 +98,30 @@ def cancel(decision: Decision, calls: list[Call], how: StreakEnd) -> None:
         streaks.close(decision, task, how)
 
 
+def give_up(decision: Decision, call: Call) -> None:
+    streaks.turn_away(decision, call)
+    decision.calls.remove(call)
+
+
 def expire(decision: Decision, call: Call) -> None:
     if call.kind == Kind.TICK and call.in_streak:
         kept = replace(
-            call, id=digest(call.id, "place"), task_id="", has_message=False, expires_at=None
+            call,
+            id=digest(call.id, "place"),
+            origin=call.origin._replace(task_id="", twin=call.twin_keys[-1]),
+            has_message=False,
+            expires_at=None,
+            wake=Wake(grant_seconds=call.wake.grant_seconds),
+            state=New(),
         )
-        kept.twin = call.twin_keys[-1]
-        decision.move(kept, Stage.EXPIRED)
+        decision.calls.move(kept, Expired(*call.place))
     elif call.in_streak:
         streaks.turn_away(decision, call)
-    drop(decision, call, "expired")
+    drop(decision, call, EXPIRED)
 
 
 def put_to_sleep(decision: Decision, call: Call, block: Block, seconds: float) -> None:
-    decision.move(call, Stage.ASLEEP)
-    call.not_before = decision.now + seconds
+    decision.calls.move(call, Asleep(*call.place, decision.now + seconds, block.reason))
     streaks.defer(decision, call, block)
 
 
@@ -109,11 +130,12 @@ def _clear_job_state(decision: Decision, call: Call, spec: Spec | None) -> None:
         # Any other lease set on record is from before the task's lease was renamed.
         decision.clear_job_states(call.task)
         return
+    job_states = decision.changes.job_states
     # A call that failed before its lease names were known is filed under no lease set.
-    decision.job_states[call.task, ()] = None
-    decision.job_states[call.task, call.lease_set] = (
+    job_states[call.task, ()] = None
+    job_states[call.task, call.lease_set] = (
         JobState(task=call.task, lease_set=call.lease_set, succeeded_at=decision.now)
-        if spec and spec.stale_after
+        if call.options.stale_after
         else None
     )
 
@@ -121,43 +143,41 @@ def _clear_job_state(decision: Decision, call: Call, spec: Spec | None) -> None:
 def _note_turn(decision: Decision, call: Call, ending: Ending, ended_at: float) -> None:
     """The lease set has had a turn, though no success."""
     known = decision.job_state(call.task, call.lease_set)
-    job_state = replace(known, refused_since=None)
+    job = replace(known, refused_since=None)
     if ending.result in (Result.FAILED, Result.LOST):
         lost = ending.result == Result.LOST and ending.error != RELEASED
-        failure = Result.LOST if lost else ending.error
-        job_state = replace(job_state, failed_at=ended_at, failure=failure)
-    if job_state != known:
-        worth_a_row = job_state.failed_at or job_state.succeeded_at
-        decision.job_states[call.task, call.lease_set] = job_state if worth_a_row else None
+        job = replace(job, failed_at=ended_at, failure=Result.LOST if lost else ending.error)
+    if job != known:
+        worth_a_row = job.failed_at or job.succeeded_at
+        decision.changes.job_states[call.task, call.lease_set] = job if worth_a_row else None
 
 
 def _step_aside(decision: Decision, call: Call, ending: Ending) -> None:
     if call.kind == Kind.INLINE:
         streaks.defer(decision, call, ending.block)
-        streaks.turn_away(decision, call)
-        decision.remove(call)
+        give_up(decision, call)
         return
     call.has_message = True
-    call.quiet_until = decision.now + ending.quiet_seconds if ending.quiet_seconds else None
+    keep_quiet(decision, call, ending.quiet_seconds)
     call.yielded = call.yielded or ending.resumable or ending.result == Result.YIELDED
     if call.yielded:
         call.expires_at = None  # it started in time, and half-done work has to be finished
-    rejoin(decision, call)
+    join(decision, call)
     if ending.result == Result.DEFERRED:
         put_to_sleep(decision, call, ending.block, ending.retry_after)
     else:
-        call.waiting_since = decision.now
+        call.wait = call.wait and Wait(call.wait.deferred_since, decision.now)
         streaks.defer(decision, call, Block(Reason.YIELDED, ending.block.blocked_by))
         backlog.file(decision, call)
 
 
 def _release_standbys(decision: Decision, call: Call, result: Result) -> None:
-    for tick in decision.twins(call):
+    for tick in decision.calls.twins(call):
         if tick.stage != Stage.STANDBY:
             continue
         if result == Result.SUCCEEDED:
-            drop(decision, tick, f"not needed: its twin {call.task_id} succeeded")
-        elif call.id in decision.calls:
-            drop(decision, tick, f"merged into {call.task_id}")
+            drop(decision, tick, f"not needed: its twin {call.origin.task_id} succeeded")
+        elif call in decision.calls:
+            drop(decision, tick, f"merged into {call.origin.task_id}")
         else:
-            rejoin(decision, tick)
+            join(decision, tick)

@@ -1,6 +1,7 @@
-"""The stated limits, and the check that every name passes."""
+"""The stated limits, and the checks that every name and duration passes."""
 
 import re
+from datetime import timedelta
 
 WAITING_CALLS_PER_TASK = 10_000
 PARKED_CALL_BYTES = 1024 * 1024
@@ -10,11 +11,24 @@ LEASES_PER_CALL = 32
 #: For at least this long after a call has ended, a redelivered message of it is recognised.
 REDELIVERY_SECONDS = 86400
 
+_CENTURY = 100 * 365 * 86400
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
 class LimitError(ValueError):
     """A call or command is past one of the stated limits."""
+
+
+def seconds(value: object, what: str, *, zero: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}.")
+    if not (0 <= value <= _CENTURY and (zero or value > 0)):
+        least = "zero or more" if zero else "more than zero"
+        given = f"{value / 365 / 86400:.0f} years" if value > _CENTURY else f"{value:g} seconds"
+        raise ValueError(f"{what} must be {least} and under 100 years, not {given}.")
+    return float(value)
 
 
 def checked_name(name: object, what: str) -> str:

@@ -2,28 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 
-from .records import Block, Call, Pause, Reason, Stage
+from .calls import Call
+from .records import Block, Pause, Reason
+from .stages import Queued, Ready, Stage
 from .window import window_from
 
 Slots = Callable[[str], int]
 
 
-def place(call: Call) -> tuple[bool, float, int, str]:
+def rank(call: Call) -> tuple[bool, float, int, str]:
     """One order for all leases, so that reservations can never wait on each other in a ring."""
+    joined_at, sequence = call.place
     # A nested call goes first: the reservations ahead of it may be waiting for its outer hold.
-    return (not call.outer_leases, call.deadline, call.turn, call.id)
+    return (not call.nesting.outer_leases, joined_at + call.options.max_wait, sequence, call.id)
 
 
 def hindrance(call: Call, pauses: Sequence[Pause], now: float) -> Block | None:
     """What keeps a call from starting even when its leases are free."""
     # A nested call is part of running work, which a pause lets finish.
-    if pauses and not call.outer_leases:
-        ends = [pause.ends_at for pause in pauses if pause.covers(call.task, call.leases)]
-        if ends:
+    if pauses and not call.nesting.outer_leases:
+        others = (pause for pause in pauses if pause.token not in call.nesting.own_pauses)
+        if ends := [pause.ends_at for pause in others if pause.covers(call.task, call.leases)]:
             return Block(Reason.PAUSED, until=max(ends))
-    window = window_from(call.start_window)
+    window = window_from(call.options.window)
     if window and not window.is_open(now):
         return Block(Reason.OUTSIDE_WINDOW, until=window.next_change(now))
     return None
@@ -36,26 +38,21 @@ def blocks(
 
     The answer for a call is right if `calls` has everything that claims one of its leases.
     """
-    present = sorted((call for call in calls if not call.hold_expired(now)), key=place)
-    verdicts = {c.id: hindrance(c, pauses, now) for c in present if c.stage == Stage.READY}
-    holders, promised, waiters = (defaultdict[str, list[Call]](list) for _ in range(3))
-    listings: dict[str, dict[str, list[Call]]] = {
-        Stage.RUNNING: holders,
-        Stage.GRANTED: promised,
-        Stage.READY: waiters,
-    }
-    for call in present:
-        if call.stage in listings and not verdicts.get(call.id):
-            for lease in call.leases:
-                listings[call.stage][lease].append(call)
+    present = [call for call in calls if not call.hold_expired(now)]
+    running = [call for call in present if call.stage == Stage.RUNNING]
+    queued = sorted((call for call in present if isinstance(call.state, Queued)), key=rank)
+    verdicts = {c.id: hindrance(c, pauses, now) for c in queued if c.stage == Stage.READY}
+    holders = _by_lease(sorted(running, key=lambda call: call.hold.fence))
+    promised = _by_lease(call for call in queued if call.stage == Stage.GRANTED)
+    eligible = _by_lease(c for c in queued if c.stage == Stage.READY and not verdicts[c.id])
 
-    for lease, queue in waiters.items():
+    for lease, queue in eligible.items():
         not_running = slots(lease) - len(holders[lease])
         free = max(0, not_running - len(promised[lease]))
         if not_running > 0:
             block = Block(Reason.QUEUED_BEHIND, (promised[lease] or queue)[0].task)
         else:
-            block = Block(Reason.LEASE_HELD, min(holders[lease], key=lambda c: c.turn).task)
+            block = Block(Reason.LEASE_HELD, holders[lease][0].task)
         for call in queue[free:]:
             earlier = verdicts[call.id]
             if earlier is None or earlier.reason != Reason.LEASE_HELD:
@@ -63,14 +60,22 @@ def blocks(
     return verdicts
 
 
-def restamped(starter: Call, calls: Iterable[Call]) -> list[Call]:
-    """The calls that go to the back because `starter` has taken their task's turn."""
+def _by_lease(calls: Iterable[Call]) -> dict[str, list[Call]]:
+    listed = defaultdict[str, list[Call]](list)
+    for call in calls:
+        for lease in call.leases:
+            listed[lease].append(call)
+    return listed
+
+
+def sent_back_by(starter: Call, calls: Iterable[Call]) -> list[Call]:
+    """The calls that go to the back because `starter` takes their task's turn."""
     return [
         call
         for call in calls
         if call.task == starter.task
         and call.stage in (Stage.READY, Stage.LAPSED)
-        and place(call) > place(starter)
+        and rank(call) > rank(starter)
         and not set(call.leases).isdisjoint(starter.leases)
     ]
 
@@ -80,11 +85,11 @@ def successor(
 ) -> str | None:
     """The task that would get one of the holder's slots if it rejoined the queue now."""
     others = [call for call in calls if call.id != holder.id]
-    last_turn = max((call.turn for call in others), default=0)
-    # Without its window: a run that may not restart yet still gives way only to a real waiter.
-    rejoined = replace(
-        holder, stage=Stage.READY, joined_at=now, turn=last_turn + 1, start_window=""
-    )
+    last = max((c.state.sequence for c in others if isinstance(c.state, Queued)), default=0)
+    rejoined = holder.copy()
+    rejoined.enter(Ready(now, last + 1))
+    # Its window is left out: a run that may not restart yet still yields only to a real waiter.
+    rejoined.options = holder.options.given({"window": None})
     if blocks([*others, rejoined], slots, pauses, now)[holder.id] is None:
         return None
     ahead = [
@@ -92,7 +97,7 @@ def successor(
         for call in others
         if call.stage == Stage.READY
         and not hindrance(call, pauses, now)
-        and place(call) < place(rejoined)
+        and rank(call) < rank(rejoined)
         and not set(call.leases).isdisjoint(holder.leases)
     ]
-    return min(ahead, key=place).task if ahead else None
+    return min(ahead, key=rank).task if ahead else None

@@ -1,36 +1,15 @@
-"""The things the rules decide about. Times are seconds since the epoch, on the database's clock."""
+"""What the rules decide about besides calls. Times are seconds since the epoch."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from hashlib import blake2b
 from typing import NamedTuple
 
+from .calls import Call
+
 
 def digest(*parts: object) -> str:
     return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
-
-
-class Kind(StrEnum):
-    CALL = "call"
-    TICK = "tick"
-    INLINE = "inline"  # a direct call or a hold() block: it has no message to park
-
-
-class Stage(StrEnum):
-    READY = "ready"  # in the queue of each of its leases
-    BACKLOG = "backlog"  # behind enough calls of its own task that no decision needs to read it
-    GRANTED = "granted"
-    LAPSED = "lapsed"  # its wake has not arrived
-    ASLEEP = "asleep"  # until `not_before`
-    EXPIRED = "expired"  # the place of an expired tick, kept for the next one
-    STANDBY = "standby"  # a tick behind its running twin
-    RUNNING = "running"
-    DROPPED = "dropped"  # will never run; kept until its Celery state says so
-
-
-#: Stages in which a call is listed under its leases.
-CLAIMING = frozenset({Stage.READY, Stage.GRANTED, Stage.LAPSED, Stage.RUNNING})
-WAITING = frozenset(Stage) - {Stage.STANDBY, Stage.RUNNING, Stage.DROPPED}
 
 
 class Reason(StrEnum):
@@ -43,6 +22,7 @@ class Reason(StrEnum):
     STORE_UNAVAILABLE = "store-unavailable"
     UNDECODABLE = "undecodable"
     UNKNOWN_TASK = "unknown-task"
+    RESTORED = "restored"
 
 
 class Result(StrEnum):
@@ -60,6 +40,8 @@ class Result(StrEnum):
 
 #: The error of a run that an operator has ended.
 RELEASED = "released by force"
+#: Why a call was dropped, or a hold lost, when its time ran out.
+EXPIRED = "expired"
 
 
 class StreakEnd(StrEnum):
@@ -81,83 +63,6 @@ class Block(NamedTuple):
     reason: str
     blocked_by: str = ""
     until: float | None = None
-
-
-@dataclass(slots=True)
-class Call:
-    """One attempt at a task, from its arrival until it ends."""
-
-    id: str  # "<job>:<retries>", so the retries of one job can share a cursor
-    task: str
-    lease_set: tuple[str, ...]
-    max_wait: float
-    max_hold: float
-    lease_ttl: float
-    start_window: str = ""
-    outer_leases: tuple[str, ...] = ()  # held by the run that this call is nested in
-    kind: str = Kind.CALL
-
-    task_id: str = ""
-    app: str = ""
-    queue: str = ""
-    schedule: str = ""
-    twin: str = ""
-    has_message: bool = False
-    unobserved: bool = False  # it keeps no Celery state, and no canvas follows it
-    expires_at: float | None = None
-
-    stage: str = Stage.READY
-    lane: str | None = None
-    turn: int = 0  # breaks ties in the queue; once running, the fence
-    joined_at: float = 0
-    not_before: float | None = None
-    due_at: float | None = None  # when a sweeper must next look at it
-    reason: str = ""
-    deferred_since: float | None = None
-    waiting_since: float | None = None  # since it last had a turn
-    yielded: bool = False
-
-    grant_seconds: float = 0
-    wakes: int = 0
-    wake_at: float | None = None
-    quiet_until: float | None = None  # no wake before its DEFERRED state has been written
-
-    token: str = ""
-    host: str = ""
-    pid: int = 0
-    worker: str = ""
-    started_at: float | None = None
-    checkpoint_at: float | None = None
-    held_until: float | None = None
-    rerun: bool = False  # it was delivered again while running
-    has_standby: bool = False
-
-    @property
-    def leases(self) -> tuple[str, ...]:
-        """The leases it has to take."""
-        if not self.outer_leases:
-            return self.lease_set
-        return tuple(name for name in self.lease_set if name not in self.outer_leases)
-
-    @property
-    def job(self) -> str:
-        return self.id.partition(":")[0]
-
-    @property
-    def twin_keys(self) -> tuple[str, ...]:
-        """`twin`, and for a named schedule also its half that ignores arguments and queue."""
-        return (self.twin, self.twin[: len(self.twin) // 2]) if self.schedule else (self.twin,)
-
-    @property
-    def deadline(self) -> float:
-        return self.joined_at + self.max_wait
-
-    @property
-    def in_streak(self) -> bool:
-        return self.stage in WAITING and self.deferred_since is not None
-
-    def hold_expired(self, now: float) -> bool:
-        return self.stage == Stage.RUNNING and reached(self.held_until, now)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -203,6 +108,7 @@ class Pause(NamedTuple):
     ends_at: float
     reason: str = ""
     actor: str = ""
+    token: str = ""  # set if it lasts for the run of one program
 
     def covers(self, task: str, leases: tuple[str, ...]) -> bool:
         if self.scope == Scope.TASK:
@@ -226,6 +132,7 @@ class PastRun(NamedTuple):
 class EndedStreak(NamedTuple):
     streak: Streak
     how: str
+    ended_at: float
 
 
 def reached(moment: float | None, now: float) -> bool:

@@ -1,180 +1,190 @@
-"""After any change: let time pass, refill the fronts, and grant what has become free."""
+"""Runs a decision: its event first, then timers, backlogs, grants and streaks."""
 
+from collections.abc import Callable
 from math import inf
+from typing import Generic, NamedTuple, TypeVar
 
 from . import backlog, streaks
-from .decision import Decision
-from .endings import Ending, end_run, expire
-from .queue import blocks, hindrance, place
-from .records import Block, Call, Reason, Result, Stage, reached
+from .calls import Call
+from .decision import Changes, Decision, Effects, Source
+from .endings import expire, lose, send_soon
+from .queue import Slots, blocks, hindrance, rank
+from .records import EXPIRED, Block, Reason, reached
+from .stages import Asleep, Granted, Lapsed, Ready, Running, Stage
 from .window import window_from
 
+T = TypeVar("T")
 GRANT_SECONDS = 5.0
 _LONGEST_WAKE_GAP = 1800.0
 #: An expired hold that nobody needs stays this long, so that a late renewal can still succeed.
 EXPIRED_HOLD_KEPT = 24 * 3600.0
-#: Rounds of promotion in one decision. A longer cascade is left to a sweeper.
+#: Rounds of promotion from backlogs in one decision. A longer cascade is left to a sweeper.
 _PROMOTION_ROUNDS = 4
 
 Verdicts = dict[str, Block | None]
 
 
+class Outcome(NamedTuple, Generic[T]):
+    value: T  # what the event returned
+    changes: Changes
+    effects: Effects
+
+
+def decide(
+    event: Callable[[Decision], T], source: Source, slots: Slots, can_send: Callable[[str], bool]
+) -> Outcome[T]:
+    """The way into the rules. It reads only `source`, and writes nothing."""
+    decision = Decision(source, slots, can_send)
+    value = event(decision)
+    settle(decision)
+    verdicts = _verdicts(decision)
+    for call in decision.calls.all():
+        if call.wait is None and (block := verdicts.get(call.id)):
+            streaks.defer(decision, call, block)
+    _follow_blockers(decision, verdicts)
+    for call in decision.calls.all():
+        call.due_at = _next_timer(decision, call)
+        if reached(call.wake.wake_at, decision.now) and can_send(call.origin.app):
+            _send(decision, call)
+    changes = decision.changes
+    changes.calls = [change for change in decision.calls.versions() if change[0] != change[1]]
+    changes.streaks = decision.streaks.changed()
+    return Outcome(value, changes, decision.effects)
+
+
 def settle(decision: Decision) -> Verdicts:
-    """Bring the touched leases to rest, and say what blocks the calls still ready on them."""
+    """Grant what has become free on the touched leases, and say what blocks the other calls."""
+    calls = decision.calls
     verdicts: Verdicts = {}
     rounds = 0
-    while decision.touched:
-        touched, decision.touched = list(decision.touched.values()), {}
+    while touched := calls.take_touched():
         leases = {lease for call in touched for lease in call.leases}
-        decision.load(leases)
-        for call in list(decision.calls.values()):
-            if call.id in decision.calls:
+        calls.load(leases)
+        for call in calls.all():
+            if call in calls:
                 _let_time_pass(decision, call)
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
-        ready = [call for call in decision.calls.values() if call.stage == Stage.READY]
-        decision.load(
-            lease for call in ready if not leases.isdisjoint(call.leases) for lease in call.leases
-        )
+        ready = [call for call in calls.all() if call.stage == Stage.READY]
+        calls.load(x for call in ready if not leases.isdisjoint(call.leases) for x in call.leases)
         verdicts = _grant(decision)
         # Every call that was read gets a new timer, so one that has run out is served first.
-        for call in decision.calls.values():
+        for call in calls.all():
             if reached(call.due_at, decision.now):
                 call.due_at = None
-                decision.touch(call)
+                calls.touch(call)
     return verdicts
 
 
-def conclude(decision: Decision) -> None:
-    """The last step of every decision: settle, bring streaks up to date, set the timers."""
-    settle(decision)
-    verdicts = _verdicts(decision)
-    for call in decision.calls.values():
-        if call.deferred_since is None and (block := verdicts.get(call.id)):
-            streaks.defer(decision, call, block)
-    _follow_blockers(decision, verdicts)
-    for call in decision.calls.values():
-        _set_timer(decision, call)
-        if reached(call.wake_at, decision.now) and decision.can_send(call.app):
-            gap = max(call.grant_seconds, GRANT_SECONDS) * 2 ** min(call.wakes, 9)
-            call.wake_at = decision.now + min(gap, _LONGEST_WAKE_GAP)
-            call.wakes += 1
-            decision.outbox.append(call)
-
-
-def lose(decision: Decision, call: Call, why: str) -> None:
-    end_run(decision, call, Ending(Result.LOST, why))
-
-
 def _let_time_pass(decision: Decision, call: Call) -> None:
-    now = decision.now
-    if call.stage == Stage.RUNNING:
-        kept = 0 if call.rerun or call.has_standby else EXPIRED_HOLD_KEPT
-        if call.hold_expired(now - kept):
-            lose(decision, call, "expired")
+    now, state = decision.now, call.state
+    if isinstance(state, Running):
+        if _removal_time(state) <= now:
+            lose(decision, call, EXPIRED)
     elif reached(call.expires_at, now):
         expire(decision, call)
-    elif call.stage == Stage.GRANTED and hindrance(call, decision.pauses, now):
-        decision.move(call, Stage.READY)
-    elif call.stage == Stage.GRANTED and reached(call.held_until, now):
+    elif isinstance(state, Granted) and hindrance(call, decision.pauses, now):
+        decision.calls.move(call, Ready(*call.place))
+    elif isinstance(state, Granted) and state.granted_until <= now:
         _lapse(decision, call)
-    elif call.stage == Stage.ASLEEP and reached(call.not_before, now):
-        decision.move(call, Stage.READY)
+    elif isinstance(state, Asleep) and state.asleep_until <= now:
+        decision.calls.move(call, Ready(*call.place))
         backlog.file(decision, call)
 
 
+def _removal_time(hold: Running) -> float:
+    awaited = hold.rerun or hold.has_standby or hold.from_backup
+    return hold.held_until + (0 if awaited else EXPIRED_HOLD_KEPT)
+
+
 def _lapse(decision: Decision, call: Call) -> None:
-    decision.move(call, Stage.LAPSED)
+    decision.calls.move(call, Lapsed(*call.place))
     streaks.defer(decision, call, Block(Reason.NO_WORKER))
     # The calls behind it lapse too, or each one sent to a dead queue would idle the lease in turn.
     for lease in call.leases:
-        for sibling in decision.claims(lease):
+        for sibling in decision.calls.claiming(lease):
             if sibling.stage == Stage.READY and backlog.same_route(sibling, call):
-                decision.move(sibling, Stage.LAPSED)
-                sibling.reason = Reason.NO_WORKER
-                sibling.wake_at = max(decision.now, sibling.quiet_until or 0)
+                decision.calls.move(sibling, Lapsed(*sibling.place))
+                send_soon(decision, sibling)
 
 
 def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
-    """Move backlog up in the lanes that these calls may have left. True if any moved."""
+    """Move calls up from the backlogs whose heads these calls may have left. True if any moved."""
     moved = False
     seen = set()
     for member in touched:
-        # Only a call that has been in a queue can have left room in one.
-        if member.deferred_since is None or not member.task_id:
+        # Only a message that has waited can have left room in a head.
+        if member.wait is None or not member.origin.task_id:
             continue
         for lease in member.leases:
-            if (lane := backlog.lane_of(member, lease)) in seen:
+            if (key := backlog.key_of(member, lease)) in seen:
                 continue
-            seen.add(lane)
+            seen.add(key)
             rising = backlog.next_up(decision, member, lease)
-            decision.load(name for call in rising for name in call.leases)
+            decision.calls.load(name for call in rising for name in call.leases)
             for call in rising:
                 if promote:
                     backlog.promote(decision, call, member)
                     moved = True
                 else:
-                    decision.unfinished.add(call.id)
+                    decision.calls.unfinished.add(call.id)
     return moved
 
 
 def _verdicts(decision: Decision) -> Verdicts:
-    if all(call.stage != Stage.READY for call in decision.calls.values()):
+    calls = decision.calls.all()
+    ready = [call for call in calls if call.stage == Stage.READY]
+    if not ready:
         return {}
-    verdicts = blocks(decision.calls.values(), decision.slots, decision.pauses, decision.now)
-    return {
-        call_id: block
-        for call_id, block in verdicts.items()
-        if decision.loaded_leases.issuperset(decision.calls[call_id].leases)
-    }
+    known = {call.id for call in ready if decision.calls.are_loaded(call.leases)}
+    verdicts = blocks(calls, decision.slots, decision.pauses, decision.now)
+    return {call_id: block for call_id, block in verdicts.items() if call_id in known}
 
 
 def _grant(decision: Decision) -> Verdicts:
     verdicts = _verdicts(decision)
-    winners = [decision.calls[call_id] for call_id, block in verdicts.items() if block is None]
-    for call in sorted(winners, key=place):
+    winners = [c for c in decision.calls.all() if c.id in verdicts and verdicts[c.id] is None]
+    for call in sorted(winners, key=rank):
         if reached(call.expires_at, decision.now):
             expire(decision, call)
             continue
         _take_over(decision, call)
-        decision.move(call, Stage.GRANTED)
-        sent_at = max(decision.now, call.quiet_until or 0)
-        call.held_until = sent_at + max(call.grant_seconds, GRANT_SECONDS)
-        call.wake_at = sent_at if call.has_message else None
+        sent_at = max(decision.now, call.wake.quiet_until or 0)
+        until = sent_at + max(call.wake.grant_seconds, GRANT_SECONDS)
+        decision.calls.move(call, Granted(*call.place, until))
+        if call.has_message:
+            send_soon(decision, call)
     return verdicts
 
 
 def _take_over(decision: Decision, call: Call) -> None:
-    """End the expired holds whose slots the call needs, and those of its own forerunners."""
+    """End the expired holds whose slots the call needs, and those of its own task and leases."""
     for lease in call.leases:
-        taken = [c for c in decision.claims(lease) if c.stage in (Stage.RUNNING, Stage.GRANTED)]
+        claims = decision.calls.claiming(lease)
+        taken = [c for c in claims if c.stage in (Stage.RUNNING, Stage.GRANTED)]
         excess = len(taken) + 1 - decision.slots(lease)
         expired = [c for c in taken if c.hold_expired(decision.now)]
-        for rank, holder in enumerate(sorted(expired, key=lambda c: c.held_until or 0)):
-            if rank < excess or (holder.task, holder.lease_set) == (call.task, call.lease_set):
-                lose(decision, holder, "expired")
+        for position, holder in enumerate(sorted(expired, key=lambda c: c.hold.held_until)):
+            if position < excess or (holder.task, holder.lease_set) == (call.task, call.lease_set):
+                lose(decision, holder, EXPIRED)
 
 
 def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
     """Keep each streak's blocker, and the time charged to it, current between deferrals."""
+    calls = {call.id: call for call in decision.calls.all()}
+    deferred = [call for call, _ in decision.effects.deferrals]
     blocked: dict[str, Block] = {}
-    deferred_now = [call.id for call, _ in reversed(decision.deferrals) if call.id in verdicts]
-    for call_id in (*deferred_now, *verdicts):
-        if block := verdicts[call_id]:
-            blocked.setdefault(decision.calls[call_id].task, block)
-    changed = {
-        call.task
-        for call_id in decision.calls.keys() | decision.stored_calls.keys()
-        for call, other in [_before_and_after(decision, call_id)]
-        if call.deferred_since is not None and call != other
-    }
-    changed.update(call.task for call, _ in decision.deferrals)
-    decision.load_streaks(changed | blocked.keys())
+    for call_id in (*(call.id for call in reversed(deferred)), *verdicts):
+        if block := verdicts.get(call_id):
+            blocked.setdefault(calls[call_id].task, block)
+    versions = (v for change in decision.calls.versions() if change[0] != change[1] for v in change)
+    changed = {call.task for call in (*deferred, *versions) if call and call.wait}
+    decision.streaks.load(changed | blocked.keys())
 
     for task in changed | blocked.keys():
-        if (streak := decision.streaks[task]) is None:
+        if (streak := decision.streaks.get(task)) is None:
             continue
         if task in changed:
-            streak.waiting = decision.waiting_count(task)
+            streak.waiting = decision.streaks.waiting_count(task)
         if block := blocked.get(task):
             # "Yielded to backup" stays true for as long as backup is the blocker.
             same_reason = streak.reason == block.reason or (
@@ -183,32 +193,36 @@ def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
             if not (same_reason and streak.blocked_by == block.blocked_by and streak.charged_from):
                 streaks.charge_to(streak, block, decision.now)
         elif streak.charged_from is not None and streak.waiting <= sum(
-            call.task == task and call.stage == Stage.GRANTED for call in decision.calls.values()
+            call.task == task and call.stage == Stage.GRANTED for call in calls.values()
         ):
             streaks.charge_to(streak, None, decision.now)
 
 
-def _before_and_after(decision: Decision, call_id: str) -> tuple[Call, Call | None]:
-    if call_id in decision.calls:
-        return decision.calls[call_id], decision.stored_calls.get(call_id)
-    return decision.stored_calls[call_id], None
-
-
-def _set_timer(decision: Decision, call: Call) -> None:
-    now = decision.now
-    if call.stage == Stage.RUNNING:
-        call.due_at = call.held_until
-        if call.hold_expired(now) and not (call.rerun or call.has_standby):
-            call.due_at = (call.held_until or now) + EXPIRED_HOLD_KEPT
-        return
-    moments = [call.expires_at, call.held_until, call.not_before]
-    if call.id in decision.unfinished:
+def _next_timer(decision: Decision, call: Call) -> float | None:
+    now, state = decision.now, call.state
+    if isinstance(state, Running):
+        return state.held_until if state.held_until > now else _removal_time(state)
+    moments = [call.expires_at]
+    if isinstance(state, Asleep):
+        moments.append(state.asleep_until)
+    elif isinstance(state, Granted):
+        moments.append(state.granted_until)
+    elif call.id in decision.calls.unfinished:
         moments.append(now)
-    if call.stage in (Stage.READY, Stage.GRANTED):
+    if isinstance(state, Ready | Granted):
         if block := hindrance(call, decision.pauses, now):
-            # The end of any one pause can change its lane's front.
+            # The end of any one pause can change which calls are in the head.
             ends = (p.ends_at for p in decision.pauses if p.covers(call.task, call.leases))
             moments += [block.until, *ends]
-        elif window := window_from(call.start_window):
+        elif window := window_from(call.options.window):
             moments.append(window.next_change(now))
-    call.due_at = min((m for m in moments if m is not None and m != inf), default=None)
+    return min((m for m in moments if m is not None and m != inf), default=None)
+
+
+def _send(decision: Decision, call: Call) -> None:
+    """Put the call in the outbox, and set when to send it again should this attempt be lost."""
+    wake = call.wake
+    gap = max(wake.grant_seconds, GRANT_SECONDS) * 2 ** min(wake.wakes, 9)
+    again_at = decision.now + min(gap, _LONGEST_WAKE_GAP)
+    call.wake = wake._replace(wake_at=again_at, wakes=wake.wakes + 1)
+    decision.effects.outbox.append(call)

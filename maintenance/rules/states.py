@@ -6,7 +6,9 @@ from enum import StrEnum
 from math import inf
 from typing import NamedTuple
 
-from .records import Call, JobState, Pause, Result, Streak
+from .calls import Call
+from .options import Options
+from .records import JobState, Pause, Result, Streak
 from .schedules import Schedule
 from .spec import Spec
 from .window import Window, window_from
@@ -42,8 +44,7 @@ class Wait(NamedTuple):
 
     lease_set: tuple[str, ...]
     since: float
-    max_wait: float
-    start_window: str
+    options: Options
     calls: int  # 0 if the work gave up or expired, and nothing has run since
 
 
@@ -65,6 +66,9 @@ class Facts:
     deployed_at: float | None = None
     on_estimate: bool = False  # its lateness counts from a start that is not stored yet
     error: str = ""
+    restored: int = 0  # calls that came back with a backup, and wait for an operator
+    #: By schedule: the headers that alone keep its waiting ticks from replacing each other.
+    splitting_headers: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Finding(NamedTuple):
@@ -102,7 +106,7 @@ def waits_of(facts: Facts) -> list[Wait]:
     """The calls that wait, and the work that was turned away."""
     spec = facts.spec
     return facts.waits + [
-        Wait(job.lease_set, job.refused_since, spec.max_wait, spec.start_window, 0)
+        Wait(job.lease_set, job.refused_since, spec.options, 0)
         for job in facts.job_states
         if job.refused_since is not None
     ]
@@ -136,35 +140,35 @@ def _uncovered(start: float, end: float, gaps: list[tuple[float, float]]) -> flo
 def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Finding]:
     spec = facts.spec
     in_force = [pause for pause in pauses if pause.ends_at > now]
-    taking_a_turn = {hold.lease_set for hold in facts.holds if not hold.hold_expired(now)}
+    taking_a_turn = {holder.lease_set for holder in facts.holds if not holder.hold_expired(now)}
     for wait in waits_of(facts):
         if not wait.calls and wait.lease_set in taking_a_turn:
             continue
         paused = [pause for pause in pauses if pause.covers(spec.name, wait.lease_set)]
-        counted = counted_wait(wait.since, now, window_from(wait.start_window), paused)
-        if counted > wait.max_wait:
-            yield Finding(State.STARVED, counted, wait.max_wait, wait.lease_set)
+        counted = counted_wait(wait.since, now, window_from(wait.options.window), paused)
+        if counted > wait.options.max_wait:
+            yield Finding(State.STARVED, counted, wait.options.max_wait, wait.lease_set)
         state = State.PAUSED if any(pause.ends_at > now for pause in paused) else State.WAITING
-        yield Finding(state, now - wait.since, wait.max_wait, wait.lease_set)
-    leases = (*spec.leases, *(lease for hold in facts.holds for lease in hold.leases))
+        yield Finding(state, now - wait.since, wait.options.max_wait, wait.lease_set)
+    leases = (*spec.leases, *(lease for holder in facts.holds for lease in holder.leases))
     if any(pause.covers(spec.name, leases) for pause in in_force):
         yield Finding(State.PAUSED)
     if facts.streak and not facts.waits:
-        yield Finding(State.WAITING, now - facts.streak.since, spec.max_wait)
+        yield Finding(State.WAITING, now - facts.streak.since, spec.options.max_wait)
 
 
 def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
     spec = facts.spec
     owed = {schedule.name: schedule.due_at for schedule in facts.schedules}
     for name, due_at in (owed | facts.unscheduled_since).items():
-        if due_at is not None and now - due_at > spec.max_wait:
-            yield Finding(State.OVERDUE, now - due_at, spec.max_wait, (), name)
-    if spec.stale_after:
+        if due_at is not None and now - due_at > spec.options.max_wait:
+            yield Finding(State.OVERDUE, now - due_at, spec.options.max_wait, (), name)
+    if spec.options.stale_after:
         successes = {job.lease_set: job.succeeded_at for job in facts.job_states}
         successes[()] = facts.last_success_at or facts.first_seen_at or facts.deployed_at
         for lease_set, moment in successes.items():
-            if moment is not None and now - moment > spec.stale_after:
-                yield Finding(State.OVERDUE, now - moment, spec.stale_after, lease_set)
+            if moment is not None and now - moment > spec.options.stale_after:
+                yield Finding(State.OVERDUE, now - moment, spec.options.stale_after, lease_set)
 
 
 def _runs(facts: Facts, now: float) -> Iterator[Finding]:
@@ -172,11 +176,11 @@ def _runs(facts: Facts, now: float) -> Iterator[Finding]:
         if job.failed_at is not None:
             age = now - job.failed_at
             yield Finding(State.FAILING, age, None, job.lease_set, job.failure)
-    for hold in facts.holds:
-        if hold.hold_expired(now):
-            age = now - (hold.held_until or now)
-            yield Finding(State.FAILING, age, None, hold.lease_set, Result.LOST)
+    for holder in facts.holds:
+        if holder.hold_expired(now):
+            age = now - holder.hold.held_until
+            yield Finding(State.FAILING, age, None, holder.lease_set, Result.LOST)
         else:
-            age = now - (hold.started_at or now)
-            state = State.OVERRUNNING if age > hold.max_hold else State.RUNNING
-            yield Finding(state, age, hold.max_hold, hold.lease_set)
+            age = now - holder.hold.started_at
+            state = State.OVERRUNNING if age > holder.options.max_hold else State.RUNNING
+            yield Finding(state, age, holder.options.max_hold, holder.lease_set)

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import lru_cache
 from math import inf
+from operator import attrgetter
 from zoneinfo import ZoneInfo
 
 # The rarest date, 29 February on a given weekday, comes round within 40 years.
 _HORIZON_MINUTES = 40 * 366 * 24 * 60
 _SIZES = (60, 24, 7, 31, 12)
+_CRON_FIELDS = attrgetter("minute", "hour", "day_of_week", "day_of_month", "month_of_year")
 
 
 class Window:
@@ -81,6 +83,15 @@ def window_text(zone: str, *fields: Iterable[int]) -> str:
     if tuple(map(len, values)) == _SIZES:
         return ""
     return json.dumps([zone, *values], separators=(",", ":"))
+
+
+def crontab_text(crontab: object, zone: str) -> str:
+    """The stored form of a Celery `crontab`."""
+    return window_text(zone, *_CRON_FIELDS(crontab))
+
+
+def in_zone(text: str, zone: str) -> str:
+    return text and window_text(zone, *json.loads(text)[1:])
 
 
 @lru_cache(maxsize=1024)

@@ -12,8 +12,8 @@ from django.db import connections
 from kombu.utils import json
 
 from maintenance.exceptions import LeaseLost, StepAside, StoreUnavailableError
+from maintenance.rules.calls import Call, Kind
 from maintenance.rules.limits import CURSOR_BYTES, LimitError
-from maintenance.rules.records import Call, Kind
 from maintenance.store import database, holds
 
 from .heartbeat import TAKEN, Renewal
@@ -36,17 +36,18 @@ class Hold:
     def __init__(
         self,
         call: Call,
+        fence: int,
         renewal: Renewal | None = None,
+        *,
         outer: "Hold | None" = None,
-        time_slice: float = 0,
         stopping: Callable[[], bool] = lambda: False,
         progress: "Hold | None" = None,
     ) -> None:
         #: Grows with every hold of a lease. Pass it to systems that can reject an older one.
-        self.fence = call.turn
+        self.fence = fence
         self.leases = call.lease_set
         self._call, self._renewal, self._outer = call, renewal, outer
-        self._slice_ends = time.monotonic() + time_slice
+        self._slice_ends = time.monotonic() + call.options.time_slice
         self._stopping = stopping
         self._cursor: str | None = None
         # Only a message can be a continuation, and only its cursor has to outlive this process.
@@ -128,7 +129,7 @@ class Hold:
 
     def _cursor_change(self) -> holds.CursorChange:
         # An earlier attempt may have left a cursor that this one never asked for.
-        continued = not self._call.id.endswith(":0") or self._call.deferred_since is not None
+        continued = not self._call.id.endswith(":0") or self._call.wait is not None
         exists = not self._inline and (continued or self._cursor is not None)
         return holds.CursorChange(self._cursor if self._unsaved else None, exists)
 

@@ -1,19 +1,14 @@
 """Holds for code that cannot be parked: `hold()` blocks, direct calls and eager calls."""
 
-import secrets
+import os
 import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
-from celery import current_app
-from celery.schedules import crontab
-
-from maintenance.celery.publisher import follow_up
+from maintenance.celery import apps as celery_apps
 from maintenance.conf import config
 from maintenance.exceptions import (
     Defer,
@@ -23,21 +18,20 @@ from maintenance.exceptions import (
     StepAside,
     StoreUnavailableError,
 )
-from maintenance.options import cleaned, stored_window
 from maintenance.outcomes import DeferralOutcome, announce
-from maintenance.rules.arrivals import Arrival, Started
+from maintenance.rules.arrivals import Arrival, Process, Started, Waiting
+from maintenance.rules.calls import Call, Kind, Nesting
 from maintenance.rules.endings import Ending
-from maintenance.rules.limits import NAME_LENGTH, checked_leases, checked_name
-from maintenance.rules.records import Call, Kind, Reason, Result
+from maintenance.rules.limits import NAME_LENGTH, checked_name, seconds, storable
+from maintenance.rules.options import listed_once
+from maintenance.rules.records import Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
-from maintenance.store.transactions import Decided
-from maintenance.values import seconds
+from maintenance.store.holds import Finished
 
-from .guard import Guard
+from . import nesting
 from .hold import Hold, active, chain
-from .nesting import inherited, living
-from .run import Body, Renewal, begin, ending_of, loss_unseen, release
+from .run import Run, ending_of, new_token
 
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0
@@ -56,34 +50,30 @@ def hold(
     max_hold: Duration | None = None,
     lease_ttl: Duration | None = None,
     stale_after: Duration | None = None,
-    window: crontab | None = None,
+    window: object = None,
 ) -> AbstractContextManager[Hold]:
-    """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn."""
-    leases = checked_leases(lease)
+    """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn.
+
+    The other arguments are the task options of those names, with the same defaults.
+    """
+    given = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
+    given |= {"stale_after": stale_after, "window": window}  # type: ignore[dict-item]
+    leases = listed_once(lease)
     if name is None:
         # Not the lease's name: every name stays on record, and lease names may be used just once.
         caller = sys._getframe(1)
         name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"[-NAME_LENGTH:]
-    name = checked_name(name, "name")
-    given = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
-    options = replace(
-        config().defaults,
-        **{key: cleaned(key, value) for key, value in given.items() if value is not None},
+    options = config().defaults.given(
+        {"lease": leases, **{key: value for key, value in given.items() if value is not None}}
     )
-    zone = str(current_app.conf.timezone or "UTC") if window else ""
-    spec = Spec(
-        name=name,
-        max_wait=options.max_wait,
-        leases=leases,
-        stale_after=cleaned("stale_after", stale_after),
-        start_window=stored_window(cleaned("window", window), zone),
-    )
-    return guarded(Guard(spec, options), leases, seconds(wait, "wait", zero=True), block=True)
+    zone = celery_apps.time_zone() if options.window else "UTC"
+    spec = Spec.of(checked_name(name, "name"), options, zone)
+    return guarded(spec, leases, seconds(wait, "wait", zero=True), block=True)
 
 
 @contextmanager
 def guarded(
-    guard: Guard,
+    spec: Spec,
     leases: tuple[str, ...],
     wait: float = 0,
     *,
@@ -91,112 +81,118 @@ def guarded(
     stand_in: bool = False,
 ) -> Iterator[Hold]:
     """A `block` is part of any run around it. A `stand_in` is a test's eager send."""
-    around = living(active.get())
-    outer = around or inherited()
-    held = chain(outer)
-    call = guard.call(
-        f"{secrets.token_hex(16)}:0",
-        leases,
-        socket.gethostname(),
-        kind=Kind.INLINE,
-        outer_leases=tuple(sorted({name for link in held for name in link.leases})),
-    )
-    if (
-        call.leases
-        and database.open_transaction()
-        and not (stand_in and database.in_test_transaction())
-    ):
+    run = _InlineRun(spec, leases, block=block)
+    in_atomic = database.open_transaction() and not (stand_in and database.in_test_transaction())
+    if run.call.leases and in_atomic:
         raise RuntimeError(
-            f"{guard.spec.name!r} cannot take a lease inside atomic(): the lease would be freed "
+            f"{spec.name!r} cannot take a lease inside atomic(): the lease would be freed "
             "before the work commits. Take the lease first, or use transaction.on_commit()."
         )
     with database.main.kept_open():
-        renewal = _acquire(guard, call, wait) if call.leases else None
-        if renewal is None:
-            call.turn = max(link.fence for link in held if not set(link.leases).isdisjoint(leases))
-        inner = Hold(
-            renewal.call if renewal else call, renewal, outer, progress=around if block else None
+        run.begin(wait)
+        with run as held, run.interruptible():
+            yield held
+
+
+def inline_call(spec: Spec, leases: tuple[str, ...], within: Nesting = Nesting()) -> Call:  # noqa: B008
+    return Call(
+        f"{new_token()}:0",
+        spec.name,
+        Kind.INLINE,
+        spec.options,
+        leases,
+        new_token(),
+        nesting=within,
+    )
+
+
+def this_process() -> Process:
+    return Process(storable(socket.gethostname()), os.getpid())
+
+
+class _InlineRun(Run):
+    def __init__(self, spec: Spec, leases: tuple[str, ...], *, block: bool) -> None:
+        around = nesting.living(active.get())
+        self._outer = around or nesting.inherited()
+        super().__init__(spec, outer=self._outer, progress=around if block else None)
+        outer_leases = {name for link in chain(self._outer) for name in link.leases}
+        self.call = inline_call(
+            spec, leases, Nesting(tuple(sorted(outer_leases)), nesting.pauses())
         )
-        body, started = Body(inner), time.monotonic()
+
+    def begin(self, wait: float) -> None:
+        """Raises `Deferred` after `wait` without a turn."""
+        call = self.call
+        if call.leases:
+            self._wait_for_turn(wait)
+        else:
+            owners = (x for x in chain(self._outer) if not set(x.leases).isdisjoint(call.lease_set))
+            self.hold = self._new_hold(call, max(owner.fence for owner in owners))
+        self._started = time.monotonic()
+
+    def _wait_for_turn(self, wait: float) -> None:
+        arrival = Arrival(
+            call=self.call, process=this_process(), may_wait=wait > 0, patience=_PATIENCE_SECONDS
+        )
+        give_up_at = time.monotonic() + wait
         try:
-            with body:
-                yield inner
-        except BaseException as error:
-            body.leave()
-            _end(guard, inner, error, started)
+            while refusal := self._ask(arrival):
+                if time.monotonic() >= give_up_at:
+                    raise Deferred(refusal)
+                self._await_grant(min(give_up_at, time.monotonic() + _ASK_AGAIN_SECONDS))
+        except BaseException:
+            if arrival.may_wait:
+                with suppress(StoreUnavailableError):
+                    holds.give_up(self.call)
             raise
-        _end(guard, inner, None, started)
 
+    def _ask(self, arrival: Arrival) -> DeferralOutcome | None:
+        name = self.spec.name
+        try:
+            verdict = self.acquire(arrival)
+        except StoreUnavailableError as error:
+            outcome = DeferralOutcome(name, Reason.STORE_UNAVAILABLE.value)
+            announce(outcome, error)
+            return outcome
+        if isinstance(verdict, Started):
+            return None
+        if isinstance(verdict, Waiting) and verdict.streak:
+            return DeferralOutcome.of(name, verdict.streak)
+        return DeferralOutcome(name, Reason.LEASE_HELD.value)  # it was forgotten just now
 
-def _acquire(guard: Guard, call: Call, wait: float) -> Renewal:
-    arrival = Arrival(call=call, may_wait=wait > 0, patience=_PATIENCE_SECONDS)
-    give_up_at = time.monotonic() + wait
-    try:
-        while not isinstance(answer := _ask(guard, arrival), Renewal):
-            if time.monotonic() >= give_up_at:
-                raise Deferred(answer)
-            _await_grant(call, min(give_up_at, time.monotonic() + _ASK_AGAIN_SECONDS))
-    except BaseException:
-        if arrival.may_wait:
+    def _await_grant(self, until: float) -> None:
+        try:
+            while time.monotonic() < until and not holds.is_granted(self.call):
+                time.sleep(_POLL_SECONDS)
+        except StoreUnavailableError:
+            time.sleep(max(0, until - time.monotonic()))
+
+    def classify(self, error: BaseException | None) -> Ending:
+        # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
+        if isinstance(error, SystemExit) and not error.code:
+            return ending_of(None)
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            return Ending(Result.FAILED, type(error).__name__)
+        # These are on their way to the run around this one.
+        if isinstance(error, StepAside) or (isinstance(error, Defer) and self.hold._progress):
+            return Ending(Result.IGNORED)
+        return ending_of(error)
+
+    def release(self, ending: Ending) -> Finished | None:
+        if self.call.leases:
+            return super().release(ending)
+        if not database.open_transaction():  # inside atomic() the work may never commit
             with suppress(StoreUnavailableError):
-                follow_up(holds.give_up(call))
-        raise
-    return answer
+                seconds = time.monotonic() - self._started
+                return holds.record(self.call, this_process(), ending, self.spec, seconds)
+        return None
 
-
-def _ask(guard: Guard, arrival: Arrival) -> Renewal | DeferralOutcome:
-    asked_at, name = time.monotonic(), guard.spec.name
-    try:
-        decided = holds.arrive(arrival, spec=guard.spec)
-    except StoreUnavailableError as error:
-        outcome = DeferralOutcome(name, Reason.STORE_UNAVAILABLE.value)
-        announce(outcome, error)
-        return outcome
-    if isinstance(decided.value, Started):
-        return begin(decided, decided.value.call, asked_at)
-    follow_up(decided)
-    if streak := decided.decision.streaks.get(name):
-        return DeferralOutcome.of(name, streak)
-    return DeferralOutcome(name, Reason.LEASE_HELD.value)  # it was forgotten just now
-
-
-def _await_grant(call: Call, until: float) -> None:
-    try:
-        while time.monotonic() < until and not holds.is_granted(call):
-            time.sleep(_POLL_SECONDS)
-    except StoreUnavailableError:
-        time.sleep(max(0, until - time.monotonic()))
-
-
-def _end(guard: Guard, held: Hold, error: BaseException | None, started: float) -> None:
-    """Put the run on record, and raise whatever the caller should see in place of its outcome."""
-    ending, lost = _ending(held, error), error if type(error) is LeaseLost else None
-    decided: Decided[Any] | None = None
-    if isinstance(held._renewal, Renewal):
-        decided = release(held, held._renewal, ending, guard.spec)
-        lost = loss_unseen(ending, follow_up(decided) if decided else None) or lost
-    elif (
-        not database.open_transaction()
-    ):  # inside atomic() the work has not committed, and may never
-        with suppress(StoreUnavailableError):
-            decided = holds.record(held._call, ending, guard.spec, time.monotonic() - started)
-            follow_up(decided)
-    if lost:
-        if held._outer:
-            held._outer._raise_if_lost()
-        raise LeaseLostError(*lost.args).with_traceback(lost.__traceback__) from None
-    if ending.result == Result.DEFERRED:
-        outcome = DeferralOutcome.among(decided.decision.deferrals, held._call) if decided else None
-        raise Deferred(outcome or DeferralOutcome(guard.spec.name, ending.block.reason)) from error
-
-
-def _ending(held: Hold, error: BaseException | None) -> Ending:
-    # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
-    if isinstance(error, SystemExit) and not error.code:
-        return ending_of(None)
-    if isinstance(error, SystemExit | KeyboardInterrupt):
-        return Ending(Result.FAILED, type(error).__name__)
-    # These are on their way to the run around this one.
-    if isinstance(error, StepAside) or (isinstance(error, Defer) and held._progress):
-        return Ending(Result.IGNORED)
-    return ending_of(error)
+    def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:
+        if lost:
+            if self._outer:
+                self._outer._raise_if_lost()
+            raise LeaseLostError(*lost.args).with_traceback(lost.__traceback__) from None
+        if ending.result == Result.DEFERRED:
+            streak = finished.deferred.streak if finished and finished.deferred else None
+            unrecorded = DeferralOutcome(self.spec.name, ending.block.reason)
+            raise Deferred(DeferralOutcome.of(self.spec.name, streak) if streak else unrecorded)

@@ -1,17 +1,19 @@
-"""Finds the holds that code already runs under: its own process's, or its parent program's."""
+"""Finds the holds and pauses that code runs under: its own process's, or its parent program's."""
 
 import os
 from contextlib import suppress
 from dataclasses import replace
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules.records import Call, Kind
+from maintenance.rules.calls import Call, Kind
 from maintenance.store import holds
 
 from .hold import Hold, chain
 
 #: Names the holds that a program runs under, so that its own calls can re-enter them.
 HOLD_VARIABLE = "MAINTENANCE_HOLD"
+#: Names the pauses that were made for a program, and so do not hold back its own calls.
+PAUSE_VARIABLE = "MAINTENANCE_PAUSE"
 
 
 def environment(held: Hold) -> dict[str, str]:
@@ -43,5 +45,9 @@ def inherited() -> Hold | None:
     for reference in filter(None, os.environ.get(HOLD_VARIABLE, "").split(",")):
         call_id, _, token = reference.partition("/")
         if call := _live_call(call_id, token):
-            outer = Hold(replace(call, kind=Kind.INLINE), outer=outer)
+            outer = Hold(replace(call, kind=Kind.INLINE), call.hold.fence, outer=outer)
     return outer
+
+
+def pauses() -> tuple[str, ...]:
+    return tuple(filter(None, os.environ.get(PAUSE_VARIABLE, "").split(",")))

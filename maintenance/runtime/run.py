@@ -1,22 +1,26 @@
-"""The two ends of a run that every kind of caller shares: keeping the hold, and giving it back."""
+"""A run's life, for every kind of caller: acquire, run the body, classify the ending, release."""
 
 import itertools
 import logging
+import secrets
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import TracebackType
 
-from celery.exceptions import Ignore, Reject, Retry
-
-from maintenance.celery.publisher import follow_up
+from maintenance.celery.endings import result_of
 from maintenance.exceptions import Defer, LeaseLost, StepAside, StoreUnavailableError
+from maintenance.rules.arrivals import Arrival, Started, Verdict
 from maintenance.rules.endings import Ending
-from maintenance.rules.records import Block, Call, Reason, Result
+from maintenance.rules.records import Block, Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
-from maintenance.store.transactions import Decided, StoredMessage
+from maintenance.store.holds import Finished
+from maintenance.store.transactions import StoredMessage
 
 from . import heartbeat
+from .heartbeat import Renewal
 from .hold import Hold, active, chain
 
 logger = logging.getLogger("maintenance")
@@ -24,109 +28,132 @@ logger = logging.getLogger("maintenance")
 _LONGEST_RELEASE_SECONDS = 600
 
 
-class Renewal(heartbeat.Renewal):
-    def __init__(self, call: Call, asked_at: float) -> None:
-        self.call = call
-        label = f"{call.task!r} on {call.leases!r}"
-        super().__init__(call.token, call.lease_ttl, label, lambda: holds.renew(call), asked_at)
-
-
-def begin(decided: Decided[Any], call: Call, asked_at: float) -> Renewal:
-    """Start renewing, before anything that could be slow."""
-    renewal = Renewal(call, asked_at)
-    heartbeat.keep(renewal)
-    try:
-        follow_up(decided)
-    except BaseException:
-        heartbeat.let_go(renewal)
-        raise
-    return renewal
-
-
-class Body:
-    """The stretch of code that runs under a hold. Only in here can a lost lease interrupt it.
-
-    The interrupt comes once, but at any instruction, even the first of `__exit__`. So whoever
-    catches an exception from the block calls `leave` again.
-    """
-
-    def __init__(self, hold: Hold) -> None:
-        self._hold, self._before = hold, active.get()
-
-    def __enter__(self) -> None:
-        active.set(self._hold)
-        if self._hold._renewal:
-            self._hold._renewal.interrupt.arm()
-        self._hold._raise_if_lost()
-
-    def __exit__(self, *_: object) -> None:
-        self.leave()
-
-    def leave(self) -> None:
-        self._hold._ended = True
-        if self._hold._renewal:
-            self._hold._renewal.interrupt.disarm()
-        if self._hold in chain(active.get()):
-            active.set(self._before)
+def new_token(prefix: str = "") -> str:
+    return (prefix + secrets.token_hex(16))[:32]
 
 
 def ending_of(error: BaseException | None) -> Ending:
-    name = type(error).__name__
-    match error:
-        case None:
-            return Ending(Result.SUCCEEDED)
-        case Defer():
-            block = Block(error.reason)
-            return Ending(Result.DEFERRED, block=block, retry_after=error.retry_after)
-        case StepAside():
-            return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
-        case Retry():
-            return Ending(Result.RETRIED)
-        case Reject() if vars(error)["requeue"]:
-            return Ending(Result.REQUEUED)
-        case Ignore():
-            # Task.replace() ends this way: its own part is done, and the rest is another call's.
-            replaced = error.args == ("Replaced by new task",)
-            return Ending(Result.SUCCEEDED if replaced else Result.IGNORED)
-        case Exception():
-            return Ending(Result.FAILED, name)
-        case _:  # LeaseLost, or the process is being stopped
-            return Ending(Result.LOST, name)
+    if error is None:
+        return Ending(Result.SUCCEEDED)
+    if isinstance(error, Defer):
+        return Ending(Result.DEFERRED, block=Block(error.reason), retry_after=error.retry_after)
+    if isinstance(error, StepAside):
+        return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
+    if result := result_of(error):
+        return Ending(result)
+    # What is no `Exception` is `LeaseLost`, or the process being stopped.
+    return Ending(
+        Result.FAILED if isinstance(error, Exception) else Result.LOST, type(error).__name__
+    )
 
 
-def release(
-    hold: Hold,
-    renewal: Renewal,
-    ending: Ending,
-    spec: Spec,
-    parcel: Callable[[], StoredMessage] | None = None,
-) -> Decided[holds.Finished] | None:
-    """Record the run's end, trying for as long as the hold lasts. None if an outage outlasts it."""
-    renewal.ending = True
-    cursor = hold._cursor_change()
-    ending = ending._replace(resumable=hold._cursor is not None)
-    give_up_at = time.monotonic() + _LONGEST_RELEASE_SECONDS
-    try:
+class Run:
+    """After `acquire` has answered `Started`, run the body in `with run, run.interruptible():`.
+
+    A lost lease interrupts once, but at any instruction, even the first of an `__exit__`. With
+    two blocks, the outer one is always left in good order. A subclass says what an ending means
+    to its caller.
+    """
+
+    hold: Hold
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        message: Callable[[], StoredMessage] | None = None,
+        stopping: Callable[[], bool] = lambda: False,
+        outer: Hold | None = None,
+        progress: Hold | None = None,
+    ) -> None:
+        self.spec, self._message = spec, message
+        self._new_hold = partial(Hold, outer=outer, stopping=stopping, progress=progress)
+        self._renewal: Renewal | None = None
+
+    def acquire(self, arrival: Arrival) -> Verdict:
+        asked_at = time.monotonic()
+
+        def begin_renewing(verdict: Verdict) -> None:
+            if isinstance(verdict, Started):
+                call = verdict.call
+                label, renew = f"{call.task!r} on {call.leases!r}", partial(holds.renew, call)
+                self._renewal = Renewal(call.token, call.options.lease_ttl, label, renew, asked_at)
+                self.hold = self._new_hold(call, call.hold.fence, self._renewal)
+                heartbeat.keep(self._renewal)
+
+        try:
+            return holds.arrive(arrival, self.spec, self._message, committed=begin_renewing)
+        except BaseException:
+            self._stop_renewing()
+            raise
+
+    def __enter__(self) -> Hold:
+        self._around = active.get()
+        active.set(self.hold)
+        return self.hold
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        if self._renewal:
+            self._renewal.interrupt.arm()
+        try:
+            self.hold._raise_if_lost()
+            yield
+        finally:
+            if self._renewal:
+                self._renewal.interrupt.disarm()
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.hold._ended = True
+        if self._renewal:
+            self._renewal.interrupt.disarm()
+        if self.hold in chain(active.get()):
+            active.set(self._around)
+        ending = self.classify(error)
+        try:
+            finished = self.release(ending)
+        except Exception as trouble:  # such as a call too large to park
+            if ending.result != Result.FAILED:
+                self.release(ending_of(trouble))
+            raise
+        finally:
+            self._stop_renewing()
+        lost = error if isinstance(error, LeaseLost) and ending.result == Result.LOST else None
+        # A body that ran to its end cannot be trusted if its lease had gone meanwhile.
+        trusted = ending.result in (Result.SUCCEEDED, Result.YIELDED, Result.DEFERRED)
+        if trusted and finished and finished.result == Result.LOST:
+            lost = LeaseLost(heartbeat.TAKEN)
+        self.conclude(ending, finished, lost)
+
+    def classify(self, error: BaseException | None) -> Ending:
+        return ending_of(error)
+
+    def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:
+        """Raise whatever the caller should see in place of the body's own outcome."""
+
+    def release(self, ending: Ending) -> Finished | None:
+        """Record the end, trying for as long as the hold lasts. None if an outage outlasts it."""
+        hold, renewal, name = self.hold, self._renewal, self.spec.name
+        assert renewal
+        renewal.ending = True
+        cursor, ending = hold._cursor_change(), ending._replace(resumable=hold._cursor is not None)
+        give_up_at = time.monotonic() + _LONGEST_RELEASE_SECONDS
         for attempt in itertools.count():
             # A process that is being stopped has no time to wait.
             last_try = renewal.lost or ending.result == Result.LOST or time.monotonic() > give_up_at
             try:
-                return holds.finish(renewal.call, ending, spec, cursor, parcel)
+                return holds.finish(hold._call, ending, self.spec, cursor, self._message)
             except StoreUnavailableError as error:
                 if last_try or database.in_test_transaction():
-                    logger.warning("The end of %r could not be recorded: %s", spec.name, error)
+                    logger.warning("The end of %r could not be recorded: %s", name, error)
                     break
                 if not attempt:
-                    logger.warning("Cannot record the end of %r yet: %s", spec.name, error)
+                    logger.warning("Cannot record the end of %r yet: %s", name, error)
             time.sleep(0.25)
         return None
-    finally:
-        heartbeat.let_go(renewal)
 
-
-def loss_unseen(ending: Ending, finished: holds.Finished | None) -> LeaseLost | None:
-    """A body that ran to its end cannot be trusted if its lease had gone meanwhile."""
-    trusted = (Result.SUCCEEDED, Result.YIELDED, Result.DEFERRED)
-    if finished and finished.result == Result.LOST and ending.result in trusted:
-        return LeaseLost(heartbeat.TAKEN)
-    return None
+    def _stop_renewing(self) -> None:
+        if self._renewal:
+            heartbeat.let_go(self._renewal)

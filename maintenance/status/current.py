@@ -8,16 +8,20 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, close_old_connections
 
 from maintenance.celery.discovery import guarded_tasks, import_problem
+from maintenance.celery.guard import guard_of
 from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules.queue import blocks, place
-from maintenance.rules.records import Block, Call, Pause, Scope, Stage
+from maintenance.rules.calls import Call
+from maintenance.rules.queue import blocks, rank
+from maintenance.rules.records import Block, Pause, Scope
 from maintenance.rules.spec import Spec
+from maintenance.rules.stages import Stage
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
 from maintenance.store import database, snapshot
 from maintenance.values import first_line, utc
 
 from .lateness import add_due_times
+from .piled_ticks import add_splitting_headers
 
 _TASK_MODULES = "(task modules)"
 
@@ -89,15 +93,16 @@ def read_status() -> Status:
     """Every task's state, from the database alone. If that cannot be read, each is `unknown`."""
     specs, errors = local_specs()
     try:
-        seen = snapshot.read(specs, config().defaults.max_wait)
+        seen = snapshot.read(specs)
         add_due_times(seen.facts, seen.now)
+        add_splitting_headers(seen.facts)
     except (StoreUnavailableError, Error) as error:
         # Drop a broken connection, so that a caller that polls can connect again.
         if not (database.open_transaction() or database.in_test_transaction()):
             close_old_connections()
         cause = first_line(error)
         unknown = [Finding(State.UNKNOWN, detail=cause)]
-        tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs)]
+        tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs, key=lambda s: s.name)]
         return Status(None, tasks, [], [], {}, cause)
 
     for name, problem in errors.items():
@@ -114,13 +119,13 @@ def local_specs() -> tuple[list[Spec], dict[str, str]]:
     specs, errors = [], {}
     for name, task in guarded_tasks().items():
         try:
-            specs.append(task._guard()[0].spec)
+            specs.append(guard_of(task).spec)
         except ImproperlyConfigured as error:
-            specs.append(Spec(name, config().defaults.max_wait))
+            specs.append(Spec(name, config().defaults))
             errors[name] = str(error)
     if problem := import_problem():
         # The tasks on record still show, so that a bad deploy does not take the tools with it.
-        specs.append(Spec(_TASK_MODULES, config().defaults.max_wait))
+        specs.append(Spec(_TASK_MODULES, config().defaults))
         errors[_TASK_MODULES] = f"loading them raised {problem}"
     return specs, errors
 
@@ -135,7 +140,7 @@ def _leases(
     seen: snapshot.Snapshot, pauses: list[Pause], verdicts: dict[str, Block | None]
 ) -> list[LeaseStatus]:
     claims = defaultdict[str, list[Call]](list)
-    for call in sorted(seen.claims, key=place):
+    for call in seen.claims:
         for lease in call.leases:
             claims[lease].append(call)
     waiting = Counter[str]()
@@ -145,16 +150,16 @@ def _leases(
     declared = (name for f in seen.facts.values() if f.spec.fixed for name in f.spec.leases)
     paused = (pause.name for pause in pauses if pause.scope == Scope.LEASE)
 
-    def queue_order(call: Call) -> tuple[bool, bool]:
+    def queue_order(call: Call) -> tuple[object, ...]:
         """Granted calls go first, and calls that cannot start yet go last."""
         block = verdicts.get(call.id)
-        return call.stage != Stage.GRANTED, call.stage == Stage.LAPSED or bool(
-            block and block.until
-        )
+        held_back = call.stage == Stage.LAPSED or bool(block and block.until)
+        return call.stage != Stage.GRANTED, held_back, rank(call)
 
     leases = []
     for name in {*claims, *waiting, *declared, *paused}:
         holders = [call for call in claims[name] if call.stage == Stage.RUNNING]
+        holders.sort(key=lambda call: call.hold.fence)
         waiters = sorted((c for c in claims[name] if c.stage != Stage.RUNNING), key=queue_order)
         own = [p for p in pauses if p.scope != Scope.TASK and p.covers("", (name,))]
         state = _lease_state(holders, waiters, own, seen.now)
@@ -188,7 +193,7 @@ def _task_json(task: TaskStatus) -> dict[str, Any]:
         last_success_at=_iso(facts.last_success_at),
         next_due_at=_iso(task.next_due_at),
         waiting_calls=sum(wait.calls for wait in facts.waits) or None,
-        max_wait=facts.spec.max_wait,
+        max_wait=facts.spec.options.max_wait,
     )
 
 
@@ -196,14 +201,14 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
     holders = [
         _present(
             task=call.task,
-            task_id=call.task_id,
-            fence=call.turn,
-            host=call.host,
-            pid=call.pid,
-            started_at=_iso(call.started_at),
-            expires_at=_iso(call.held_until),
+            task_id=call.origin.task_id,
+            fence=call.hold.fence,
+            host=call.hold.host,
+            pid=call.hold.pid,
+            started_at=_iso(call.hold.started_at),
+            expires_at=_iso(call.hold.held_until),
             expired=call.hold_expired(now),
-            checkpoint_at=_iso(call.checkpoint_at),
+            checkpoint_at=_iso(call.hold.checkpoint_at),
         )
         for call in lease.holders
     ]

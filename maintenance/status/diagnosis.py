@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from maintenance.rules.records import RELEASED, Call, Pause, Reason, Result, Scope, Stage
-from maintenance.rules.states import Finding, State, waits_of
+from maintenance.rules.calls import Call
+from maintenance.rules.records import RELEASED, Pause, Reason, Result, Scope
+from maintenance.rules.stages import Stage
+from maintenance.rules.states import Facts, Finding, State, waits_of
 from maintenance.rules.window import window_from
 from maintenance.wording import duration, plural, printable
 
@@ -60,15 +62,17 @@ def describe_pause(pause: Pause, now: float) -> str:
 
 
 def describe_holder(lease: str, holder: Call, now: float) -> str:
-    where = f"{holder.task} on {holder.host}"
-    held_until = holder.held_until or now
+    where = f"{holder.task} on {holder.hold.host}"
+    held_until = holder.hold.held_until
     if holder.hold_expired(now):
         return f"The hold of `{lease}` by {where} expired {duration(now - held_until)} ago."
-    held_for = now - (holder.started_at or now)
+    held_for = now - holder.hold.started_at
     parts = [
         f"`{lease}` is held by {where} for {duration(held_for)}",
-        f"heartbeat {duration(now - held_until + holder.lease_ttl)} ago",
-        f"no checkpoint for {duration(now - holder.checkpoint_at)}" if holder.checkpoint_at else "",
+        f"heartbeat {duration(now - held_until + holder.options.lease_ttl)} ago",
+        f"no checkpoint for {duration(now - holder.hold.checkpoint_at)}"
+        if holder.hold.checkpoint_at
+        else "",
     ]
     return ", ".join(filter(None, parts)) + "."
 
@@ -94,7 +98,7 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     holders = [(lease.name, holder) for lease in leases for holder in lease.holders]
     yield from (describe_holder(name, holder, now) for name, holder in holders[:_MOST_LISTED])
     if worst.state in (State.STARVED, State.OVERRUNNING):
-        ids = dict.fromkeys(holder.task_id for _, holder in holders[:_MOST_LISTED])
+        ids = dict.fromkeys(holder.origin.task_id for _, holder in holders[:_MOST_LISTED])
         yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
     if waits:
         yield from _why_it_waits(status, task, leases, now)
@@ -106,20 +110,22 @@ def _why_it_waits(
     status: Status, task: TaskStatus, leases: list[LeaseStatus], now: float
 ) -> Iterator[str]:
     facts = task.facts
-    window = window_from(facts.spec.start_window)
+    window = window_from(facts.spec.options.window)
     if window and not window.is_open(now):
         yield f"Its window opens in {duration(window.next_change(now) - now)}."
-    reason = facts.streak.reason if facts.streak else ""
-    if reason in _REASONS:
-        yield _REASONS[reason]
-    elif reason and reason not in set(Reason):
-        yield f"It deferred itself: {reason}."
+    yield from _reason(facts)
 
     calls = sum(wait.calls for wait in facts.waits)
     if not calls:
         yield "No call is queued: the last one gave up or expired, and nothing has run since."
     elif calls > 1:
         yield f"{plural(calls, 'call')} wait."
+    for schedule, names in list(facts.splitting_headers.items())[:_MOST_LISTED]:
+        listed = ", ".join(f"`{name}`" for name in names[:_MOST_LISTED])
+        yield (
+            f"Ticks{f' of `{schedule}`' if schedule else ''} pile up, because they differ in the "
+            f"header {listed} and nothing else. If it identifies nothing, add it to IGNORE_HEADERS."
+        )
     for lease, waiter, ahead in places_of(status, task.name, leases):
         if ahead:
             more = " and others" if len(ahead) > _MOST_LISTED else ""
@@ -139,3 +145,16 @@ def _earlier_blockers(task: TaskStatus, holding: set[str], now: float) -> Iterat
     if worst:
         listed = "; ".join(f"{name}, {duration(costs[name])}" for name in worst)
         yield f"Earlier blocker{'s' if len(worst) > 1 else ''}: {listed}."
+
+
+def _reason(facts: Facts) -> Iterator[str]:
+    reason = facts.streak.reason if facts.streak else ""
+    if facts.restored:
+        yield (
+            f"{plural(facts.restored, 'call')} came back with a restored backup, and may have run "
+            "since. Decide with `maintenance restored run` or `maintenance restored drop`."
+        )
+    elif reason in _REASONS:
+        yield _REASONS[reason]
+    elif reason and reason not in {*Reason}:
+        yield f"It deferred itself: {reason}."

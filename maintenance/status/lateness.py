@@ -26,7 +26,7 @@ def add_due_times(facts: Mapping[str, Facts], now: float) -> None:
         facts[schedule.task].schedules.append(schedule)
 
     # A task or entry that is not stored yet came with the last deploy, or a later one.
-    new_tasks = [f for f in facts.values() if f.spec.stale_after and not f.first_seen_at]
+    new_tasks = [f for f in facts.values() if f.spec.options.stale_after and not f.first_seen_at]
     deployed_at = now
     if new_tasks or without_a_row.keys() - known.keys():
         first_seen = (f.first_seen_at or 0 for f in facts.values())

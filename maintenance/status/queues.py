@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from maintenance.rules.records import Call, Reason, Stage
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Reason
+from maintenance.rules.stages import Stage
 
 from .current import LeaseStatus, Status
 

@@ -8,7 +8,8 @@ from math import ceil
 from typing import Any, NamedTuple
 
 from maintenance.conf import config
-from maintenance.rules.records import Call, Result
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Result
 from maintenance.rules.states import Facts, waits_of
 from maintenance.values import utc
 
@@ -128,7 +129,7 @@ def _open_streaks(status: Status, now: float, until: float) -> Iterator[StreakSu
 
 def _present_holds(status: Status, since: float, until: float) -> Iterator[RunTotal]:
     def seconds_in_range(holder: Call) -> float:
-        return min(until, holder.held_until or until) - max(since, holder.started_at or until)
+        return min(until, holder.hold.held_until) - max(since, holder.hold.started_at)
 
     for lease in status.leases:
         for holder in lease.holders:
@@ -165,7 +166,7 @@ def _task_figures(
         median_wait=statistics.median(waits) if waits else None,
         p95_wait=waits[ceil(len(waits) * 95 / 100) - 1] if waits else None,
         worst_wait=waits[-1] if waits else None,
-        max_wait=facts.spec.max_wait if facts else tally.max_wait,
+        max_wait=facts.spec.options.max_wait if facts else tally.max_wait,
         over_max_wait=tally.over_max_wait,
         longest_gap=longest_gap,
         runs=results.total(),

@@ -85,7 +85,7 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     assert status.now is not None
     start, bucket = status.now - length, length / BUCKETS
     limits = defaultdict[str, float](lambda: config().defaults.max_wait)
-    limits.update((task.name, task.facts.spec.max_wait) for task in status.tasks)
+    limits.update((task.name, task.facts.spec.options.max_wait) for task in status.tasks)
     # A run that has ended since the status was read is still among its holders.
     runs = models.Run.objects.filter(lease=lease, ended_at__gt=start, ended_at__lte=status.now)
 
@@ -117,17 +117,19 @@ class _Rows(dict[str, Row]):
 def _add_present(rows: _Rows, status: Status, lease: str, start: float, now: float) -> None:
     for task in status.tasks:
         for call in task.facts.holds:
-            if lease in call.leases and call.started_at:
-                row, began = rows[task.name], call.started_at
-                end = min(now, call.held_until or now)
+            if lease in call.leases:
+                row, began = rows[task.name], call.hold.started_at
+                end = min(now, call.hold.held_until)
                 held = max(0, end - max(start, began))
                 if end > start:
                     row.holds.append(Held(max(start, began), end, held, ongoing=end == now))
                     row.runs, row.held = row.runs + 1, row.held + held
-                if call.waiting_since and began > start:
-                    waited = began - call.waiting_since
-                    row.waits.append(Waited(call.waiting_since, began, waited, call.max_wait))
-                    row.note_wait(waited, call.max_wait)
+                if call.wait and began > start:
+                    waited = began - call.wait.waiting_since
+                    row.waits.append(
+                        Waited(call.wait.waiting_since, began, waited, call.options.max_wait)
+                    )
+                    row.note_wait(waited, call.options.max_wait)
         for state, seconds, limit, lease_set, _ in task.findings:
             if state in (State.WAITING, State.PAUSED) and lease in lease_set and seconds and limit:
                 rows[task.name].waits.append(Waited(now - seconds, now, seconds, limit, True))

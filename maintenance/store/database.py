@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from django.db import Error, connections
+from django.db import DataError, Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
@@ -48,6 +48,8 @@ class Connection:
                     with suppress(Error):
                         return self._attempt(work)
                 return self._attempt(work)
+        except DataError as error:  # no outage: trying again would never help
+            raise ValueError(f"The lease database refuses a value: {first_line(error)}") from None
         except Error as error:
             raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
 

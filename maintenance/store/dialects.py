@@ -25,6 +25,9 @@ class Dialect:
     row_lock: str = " FOR UPDATE"
     on_conflict: str = "ON CONFLICT ({key}) DO UPDATE SET"
     proposed: str = "excluded.{column}"
+    #: A query for what identifies the physical table `maintenance_installation`, and for when it
+    #: was made if a replica's identity differs. SQLite keeps nothing that a restore changes.
+    table_identity: str = ""
     #: A write transaction locks the whole database, so finer locks gain nothing.
     single_writer: bool = False
     #: The project's OPTIONS override the default options, and the forced ones override both.
@@ -35,6 +38,10 @@ class Dialect:
 DIALECTS = {
     "postgresql": Dialect(
         clock="date_part('epoch', clock_timestamp())",
+        table_identity=(
+            "SELECT oid || '/' || 'maintenance_installation'::regclass::oid AS identity, "
+            "NULL AS created_at FROM pg_database WHERE datname = current_database()"
+        ),
         # SET LOCAL, because PgBouncer may give the session to another client after the commit.
         begin=(
             "BEGIN ISOLATION LEVEL READ COMMITTED",
@@ -50,6 +57,11 @@ DIALECTS = {
     ),
     "mysql": Dialect(
         clock="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
+        table_identity=(
+            "SELECT CONCAT(table_schema, '/', UNIX_TIMESTAMP(create_time)) AS identity, "
+            "UNIX_TIMESTAMP(create_time) AS created_at FROM information_schema.tables "
+            "WHERE table_schema = DATABASE() AND table_name = 'maintenance_installation'"
+        ),
         # MySQL has no timeout for idle transactions alone.
         begin=(f"SET SESSION wait_timeout = {IDLE_SECONDS}", "BEGIN"),
         commit=("COMMIT", "SET SESSION wait_timeout = DEFAULT"),

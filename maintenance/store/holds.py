@@ -1,29 +1,34 @@
 """A call's own dealings with the store, from its arrival to its end."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from maintenance.conf import config
 from maintenance.rules import arrivals, endings, streaks
-from maintenance.rules.arrivals import Arrival, Verdict
-from maintenance.rules.decision import copy_of
+from maintenance.rules.arrivals import Arrival, Delivery, Process, Verdict, Waiting
+from maintenance.rules.calls import Call, Kind
 from maintenance.rules.endings import Ending
 from maintenance.rules.queue import successor
-from maintenance.rules.records import Call, Kind, Result, Stage
+from maintenance.rules.records import Result
 from maintenance.rules.spec import Spec
+from maintenance.rules.stages import Running, Stage
 
-from . import database, registry, secondary_heartbeat
-from .reading import Reader, calls_query, claims_query, pauses_query, results_query, twins_query
+from . import database, registry
+from .reading import (
+    Reader,
+    calls_query,
+    claims_query,
+    extend_by_heartbeat,
+    pauses_query,
+    results_query,
+    twins_query,
+)
 from .rows import call_from
 from .session import Session
-from .transactions import Decided, Hint, StoredMessage, Transaction, decide
-
-_OWN_HOLD = f"id = %s AND token = %s AND stage = '{Stage.RUNNING}'"
+from .transactions import Hint, StoredMessage, Transaction, decide
 
 
-@dataclass(frozen=True, slots=True)
-class CursorChange:
+class CursorChange(NamedTuple):
     """What a run's end does to its cursor."""
 
     unsaved: str | None = None
@@ -33,6 +38,7 @@ class CursorChange:
 class Finished(NamedTuple):
     result: str  # as it is on record: `lost` if the hold was no longer ours
     lives_on: bool  # the call is parked, or has been run again
+    deferred: Waiting | None = None  # if it stepped aside or deferred itself
 
 
 class Rivals(NamedTuple):
@@ -41,25 +47,38 @@ class Rivals(NamedTuple):
 
 
 def arrive(
-    arrival: Arrival, *, spec: Spec | None = None, parcel: Callable[[], StoredMessage] | None = None
-) -> Decided[Verdict]:
-    """`spec` is for a name that no worker will have registered."""
-    call = arrival.call
+    arrival: Arrival,
+    spec: Spec | None,
+    message: Callable[[], StoredMessage] | None = None,
+    committed: Callable[[Verdict], object] | None = None,
+) -> Verdict:
+    call, woken = arrival.call, arrival.delivery.woken_at is not None
 
-    def work(tx: Transaction) -> Verdict:
-        if call.schedule and arrival.woken_at is None:
-            row = {"name": call.schedule, "task": call.task, "arrived_at": tx.decision.now}
+    def event(tx: Transaction) -> Verdict:
+        if call.origin.schedule and not woken:
+            row = {"name": call.origin.schedule, "task": call.task, "arrived_at": tx.decision.now}
             tx.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
         verdict = arrivals.arrive(tx.decision, arrival)
-        if spec and call.id not in tx.decision.stored_calls:
+        # No worker registers the name of a hold() block.
+        if spec and call.kind == Kind.INLINE and not tx.decision.calls.as_stored(call.id):
             registry.write(tx.session, spec, tx.decision.now)
         return verdict
 
-    woken = arrival.woken_at is not None
     expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
-    if call.twin and not woken:
+    if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
-    return decide(work, Hint(call, not woken, expected, parcel))
+    return decide(event, Hint(call, not woken, expected), message=message, committed=committed)
+
+
+def is_copy(call_id: str, delivery: Delivery) -> bool:
+    """Whether a message has nothing to do. It takes no lock: `arrive` has the last word."""
+
+    def read(session: Session) -> bool:
+        session.expect(session.clock_query, calls_query([call_id]))
+        known = next(map(call_from, session.rows(calls_query([call_id]))), None)
+        return arrivals.is_copy(Reader(session, exclusive=False), known, call_id, delivery)
+
+    return database.main.run(read)
 
 
 def finish(
@@ -67,62 +86,89 @@ def finish(
     ending: Ending,
     spec: Spec,
     cursor: CursorChange,
-    parcel: Callable[[], StoredMessage] | None = None,
-) -> Decided[Finished]:
-    def work(tx: Transaction) -> Finished:
+    message: Callable[[], StoredMessage] | None = None,
+) -> Finished:
+    deferred = ending.result in (Result.YIELDED, Result.DEFERRED)
+
+    def event(tx: Transaction) -> Finished:
         decision = tx.decision
-        decision.load(call.leases)
-        held = decision.call(call.id)
+        decision.calls.load(call.leases)
+        held = decision.calls.get(call.id)
         if held is None or held.stage != Stage.RUNNING or held.token != call.token:
-            if held and held.in_streak and ending.result in (Result.YIELDED, Result.DEFERRED):
-                streaks.recall(decision, held, call.token)
             results = {run.fence: run.result for run in tx.reader.results(call.id)}
-            lives_on = held is not None or max(results, default=0) > call.turn
-            return Finished(results.get(call.turn, Result.LOST), lives_on)
-        _end_run(tx, held, ending, spec)
-        if ending.result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED):
-            tx.session.delete("maintenance_cursor", "job", [call.job] if cursor.exists else [])
-        elif cursor.unsaved is not None:
-            _write_cursor(tx.session, call, cursor.unsaved, decision.now)
-        return Finished(ending.result, call.id in decision.calls)
+            result = results.get(call.hold.fence, Result.LOST)
+            lives_on = held is not None or max(results, default=0) > call.hold.fence
+            if held and held.in_streak and deferred:
+                streaks.repeat_announcement(decision, held, call.token)
+        else:
+            _end_run(tx, held, ending, spec)
+            result, lives_on = ending.result, held in decision.calls
+            if result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED):
+                keys = [call.cursor_key] if cursor.exists else []
+                tx.session.delete("maintenance_cursor", "cursor_key", keys)
+            elif cursor.unsaved is not None:
+                _write_cursor(tx.session, call, cursor.unsaved, decision.now)
+        if deferred and result == ending.result:
+            return Finished(
+                result, lives_on, Waiting(held or call, decision.streaks.get(call.task))
+            )
+        return Finished(result, lives_on)
 
-    return decide(work, Hint(call, call.deferred_since is None, parcel=parcel))
+    return decide(event, Hint(call, call.wait is None), message=message)
 
 
-def record(
-    call: Call, ending: Ending, spec: Spec, seconds: float = 0, unpark: str | None = None
-) -> Decided[None]:
+def record(call: Call, process: Process, ending: Ending, spec: Spec, seconds: float) -> Finished:
     """Put on record a run that took no lease of its own."""
 
-    def work(tx: Transaction) -> None:
-        if unpark and (parked := tx.decision.call(unpark)) and parked.in_streak:
-            tx.decision.remove(parked)
-        run = copy_of(call)
-        run.stage, run.started_at = Stage.RUNNING, tx.decision.now - seconds
-        run.outer_leases = run.lease_set
+    def event(tx: Transaction) -> Finished:
+        _end_run(tx, _as_run(call, process, tx.decision.now - seconds), ending, spec)
+        streak = tx.decision.streaks.get(call.task) if ending.result == Result.DEFERRED else None
+        return Finished(ending.result, False, Waiting(call, streak) if streak else None)
+
+    return decide(event, Hint(call, alone=True))
+
+
+def fail(arrival: Arrival, ending: Ending, spec: Spec) -> bool:
+    """Put on record a call that failed before it could start. False if its message is a copy."""
+    call = arrival.call
+
+    def event(tx: Transaction) -> bool:
+        decision = tx.decision
+        known = decision.calls.get(call.id)
+        if arrivals.is_copy(tx.reader, known, call.id, arrival.delivery):
+            return False
+        if known and not arrival.delivery.distinct:
+            if not (known.in_streak and arrival.delivery.woken_at):
+                return False
+            # Celery is about to store the failure, so the call must not be woken again.
+            decision.calls.remove(known)
+        run = _as_run(call, arrival.process, decision.now)
+        if known and known in decision.calls:  # another call with the same message
+            run.id = f"{call.token}:0"
         _end_run(tx, run, ending, spec)
+        return True
 
-    return decide(work, Hint(call, alone=True))
-
-
-def give_up(call: Call) -> Decided[None]:
-    def work(tx: Transaction) -> None:
-        if waiting := tx.decision.call(call.id):
-            arrivals.give_up(tx.decision, waiting)
-
-    return decide(work)
+    return decide(event)
 
 
-def allow_wake(call: Call) -> Decided[None]:
-    """The call's DEFERRED state is written, so a wake can no longer overtake it."""
+def give_up(call: Call) -> None:
+    def event(tx: Transaction) -> None:
+        if waiting := tx.decision.calls.get(call.id):
+            endings.give_up(tx.decision, waiting)
 
-    def work(tx: Transaction) -> None:
-        if parked := tx.decision.call(call.id):
-            parked.quiet_until = None
-            if parked.wake_at is not None and not parked.wakes:
-                parked.wake_at = tx.decision.now
+    decide(event)
 
-    return decide(work, Hint(expected=[calls_query([call.id])]))
+
+def allow_wake(call: Call) -> None:
+    """The call's DEFERRED state is stored, so a wake can no longer overtake it."""
+
+    def event(tx: Transaction) -> None:
+        if parked := tx.decision.calls.get(call.id):
+            parked.wake = parked.wake._replace(quiet_until=None)
+            if parked.wake.wake_at is not None and not parked.wake.wakes:
+                endings.send_soon(tx.decision, parked)
+
+    decide(event, Hint(expected=[calls_query([call.id])]))
 
 
 def is_granted(call: Call) -> bool:
@@ -134,8 +180,7 @@ def live_hold(call_id: str, token: str) -> Call | None:
     def read(session: Session) -> Call | None:
         for call in map(call_from, session.rows(calls_query([call_id]))):
             if call.stage == Stage.RUNNING and call.token == token:
-                alive = secondary_heartbeat.alive_until(session, call.token, call.lease_ttl)
-                call.held_until = max(call.held_until or 0, alive)
+                extend_by_heartbeat(session, call)
                 return None if call.hold_expired(session.now()) else call
         return None
 
@@ -143,7 +188,7 @@ def live_hold(call_id: str, token: str) -> Call | None:
 
 
 def renew(call: Call) -> bool:
-    """Extend the hold if it is still ours. One statement and no lock: nothing can stall it."""
+    """Extend the hold if it is still ours. One statement and no lock row, so no decision waits."""
     return database.heartbeat.run(lambda session: _extend(session, call))
 
 
@@ -162,14 +207,14 @@ def checkpoint(call: Call, cursor: str | None) -> bool:
 
 
 def read_cursor(call: Call) -> str | None:
-    sql = "SELECT value FROM maintenance_cursor WHERE job = %s"
+    sql = "SELECT value FROM maintenance_cursor WHERE cursor_key = %s"
     borrow = database.django_connection().vendor == "sqlite"
-    rows = database.main.run(lambda session: session.select(sql, call.job), borrow=borrow)
+    rows = database.main.run(lambda session: session.select(sql, call.cursor_key), borrow=borrow)
     return str(rows[0][0]) if rows else None
 
 
 def rivals(call: Call, *, slice_used: bool) -> Rivals:
-    """Whether a running call has cause to step aside. A glance: it takes no lock."""
+    """Whether a running call has cause to step aside. It takes no lock."""
 
     def read(session: Session) -> Rivals:
         session.expect(session.clock_query, pauses_query(session))
@@ -184,18 +229,33 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
     return database.main.run(read)
 
 
+def _as_run(call: Call, process: Process, started_at: float) -> Call:
+    """The call as it would be while running within the hold of another."""
+    run = call.copy()
+    run.nesting = call.nesting._replace(outer_leases=call.lease_set)
+    run.state = Running(0, *process, started_at, held_until=float("inf"))
+    return run
+
+
 def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> None:
-    succeeded = ending.result == Result.SUCCEEDED
     endings.end_run(tx.decision, call, ending, spec)
+    succeeded = ending.result == Result.SUCCEEDED
     registry.note_run(tx.session, spec, tx.decision.now, succeeded=succeeded)
 
 
 def _extend(session: Session, call: Call, also: str = "") -> bool:
-    until = f"{session.dialect.clock} + lease_ttl"
-    sql = f"UPDATE maintenance_call SET held_until = {until}, due_at = {until}{also}"
-    return session.changed(f"{sql} WHERE {_OWN_HOLD}", call.id, call.token) > 0
+    """A hold that renews itself is alive, whatever a restore has suggested."""
+    until = f"{session.dialect.clock} + {float(call.options.lease_ttl)}"
+    return (
+        session.changed(
+            f"UPDATE maintenance_call SET held_until = {until}, due_at = {until}, from_backup = %s"
+            f"{also} WHERE id = %s AND token = %s AND stage = '{Stage.RUNNING}'",
+            *(False, call.id, call.token),
+        )
+        > 0
+    )
 
 
 def _write_cursor(session: Session, call: Call, value: str, now: float) -> None:
-    row = {"job": call.job, "value": value, "stored_at": now}
-    session.upsert("maintenance_cursor", "job", [row], ["value", "stored_at"])
+    row = {"cursor_key": call.cursor_key, "value": value, "stored_at": now}
+    session.upsert("maintenance_cursor", "cursor_key", [row], ["value", "stored_at"])

@@ -1,17 +1,24 @@
-"""An operator's changes. Each is recorded in the transaction that makes it."""
+"""An operator's changes. Each is made and recorded once, in one transaction."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from maintenance.rules import endings, streaks
+from maintenance.rules import backlog, endings, streaks
+from maintenance.rules.calls import Call
+from maintenance.rules.decision import Decision
 from maintenance.rules.limits import storable
-from maintenance.rules.records import RELEASED, Call, Pause, Scope, Stage, StreakEnd
-from maintenance.rules.settling import lose
+from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
+from maintenance.rules.stages import Asleep, Ready, Stage
 
-from . import database
-from .reading import WAITING_STAGES
-from .rows import JOB_STATE_COLUMNS, job_state_from
+from . import database, restores
+from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
 from .session import Session
-from .transactions import Decided, Transaction, decide
+from .sweeping import ids_where, in_batches
+from .transactions import Transaction, decide
+
+T = TypeVar("T")
+#: How long `requeue` keeps calls from being woken. If it dies, they queue again after this.
+_WITHDRAWN_SECONDS = 300
 
 
 class Operator(NamedTuple):
@@ -19,123 +26,188 @@ class Operator(NamedTuple):
     reason: str
 
 
-def note(
-    session: Session, by: Operator, verb: str, scope: Scope, name: str, detail: str = ""
-) -> None:
-    row = {"done_at": session.now(), "verb": verb, "scope": str(scope), "name": name}
-    who = {"detail": detail, "actor": storable(by.actor), "reason": by.reason}
-    session.insert("maintenance_action", [{**row, **who}])
+class Action(NamedTuple):
+    by: Operator
+    verb: str
+    scope: Scope
+    name: str
+
+
+def _audited(action: Action, change: Callable[[Transaction], tuple[T, str | None]]) -> T:
+    """`change` returns its value and the record's detail, which is None if it changed nothing."""
+    attempts: list[tuple[float, T]] = []
+    row = {"verb": action.verb, "scope": str(action.scope), "name": action.name}
+    row |= {"actor": storable(action.by.actor), "reason": action.by.reason}
+
+    def event(tx: Transaction) -> T:
+        # An earlier attempt may have committed, and lost only the reply.
+        for done_at, value in attempts:
+            sql = "SELECT 1 FROM maintenance_action WHERE done_at = %s AND verb = %s"
+            if tx.session.select(sql, done_at, action.verb):
+                return value
+        value, detail = change(tx)
+        if detail is not None:
+            now = tx.decision.now
+            tx.session.insert("maintenance_action", [{**row, "done_at": now, "detail": detail}])
+            attempts.append((now, value))
+        return value
+
+    return decide(event)
 
 
 def record(by: Operator, verb: str, scope: Scope, name: str, detail: str = "") -> None:
+    _audited(Action(by, verb, scope, name), lambda _: (None, detail))
+
+
+def pause(
+    scope: Scope, name: str, seconds: float, by: Operator, detail: str, token: str = ""
+) -> Pause:
+    """A plain pause takes the place of an earlier one. One with a `token` stands on its own."""
+
+    def change(tx: Transaction) -> tuple[Pause, str]:
+        now = tx.decision.now
+        new = Pause(str(scope), name, now, now + seconds, by.reason, storable(by.actor), token)
+        _end_pauses(tx, scope, name, token)
+        tx.session.insert("maintenance_pause", [new._asdict()])
+        return new, detail
+
+    return _audited(Action(by, "pause", scope, name), change)
+
+
+def prolong(token: str, seconds: float) -> None:
+    """Move the end of a program's pause, unless it is over."""
+
     def work(session: Session) -> None:
-        note(session, by, verb, scope, name, detail)
-        session.flush()
+        clock = session.dialect.clock
+        sql = f"UPDATE maintenance_pause SET ends_at = {clock} + %s"
+        session.write(f"{sql} WHERE token = %s AND ends_at > {clock}", seconds, token)
 
     database.main.run(work)
 
 
-def pause(scope: Scope, name: str, seconds: float, by: Operator, detail: str) -> Decided[Pause]:
-    """Takes the place of a pause of the same thing, so its end can be moved either way."""
+def resume(scope: Scope, name: str, by: Operator, token: str | None = None) -> bool:
+    """End every pause of this thing, or just the one with that token."""
 
-    def work(tx: Transaction) -> Pause:
-        now = tx.decision.now
-        new = Pause(str(scope), name, now, now + seconds, by.reason, storable(by.actor))
-        _end_pauses(tx, scope, name)
-        tx.session.insert("maintenance_pause", [new._asdict()])
-        note(tx.session, by, "pause", scope, name, detail)
-        return new
+    def change(tx: Transaction) -> tuple[bool, str | None]:
+        pauses = [p for p in tx.decision.pauses if (p.scope, p.name) == (scope, name)]
+        if not any(token in (None, pause.token) for pause in pauses):
+            return False, None
+        _end_pauses(tx, scope, name, token)
+        return True, ""
 
-    return decide(work)
-
-
-def resume(scope: Scope, name: str, by: Operator) -> Decided[bool]:
-    def work(tx: Transaction) -> bool:
-        if not any((pause.scope, pause.name) == (scope, name) for pause in tx.decision.pauses):
-            return False
-        _end_pauses(tx, scope, name)
-        note(tx.session, by, "resume", scope, name)
-        return True
-
-    return decide(work)
+    return _audited(Action(by, "resume", scope, name), change)
 
 
-def release(lease: str, fence: int, by: Operator) -> Decided[Call | None]:
-    """End the hold with this fence. The value is None if the lease has no such holder any more."""
+def release(lease: str, fence: int, by: Operator) -> Call | None:
+    """End the hold with this fence. Returns None if the lease has no such holder any more."""
 
-    def work(tx: Transaction) -> Call | None:
-        for call in tx.decision.claims(lease):
-            if call.stage == Stage.RUNNING and call.turn == fence:
-                held = tx.decision.stored_calls[call.id]
-                lose(tx.decision, call, RELEASED)
-                detail = f"hold {fence} of {call.task} on {call.host}"
-                note(tx.session, by, "release", Scope.LEASE, lease, detail)
-                return held
-        return None
+    def change(tx: Transaction) -> tuple[Call | None, str | None]:
+        for call in tx.decision.calls.claiming(lease):
+            if call.stage == Stage.RUNNING and call.hold.fence == fence:
+                held = call.copy()
+                endings.lose(tx.decision, call, RELEASED)
+                return held, f"hold {fence} of {held.task} on {held.hold.host}"
+        return None, None
 
-    return decide(work)
+    return _audited(Action(by, "release", Scope.LEASE, lease), change)
 
 
 def waiting_calls(task: str) -> list[str]:
-    sql = (
-        "SELECT id FROM maintenance_call WHERE task = %s "
-        f"AND stage IN ({WAITING_STAGES}, '{Stage.STANDBY}') ORDER BY turn DESC"
-    )
-    return [call_id for (call_id,) in database.main.run(lambda session: session.select(sql, task))]
+    """Last first, so that cancelling them in this order grants nothing to the next."""
+    return ids_where(f"task = %s AND stage IN ({UNSTARTED_STAGES}) ORDER BY sequence DESC", task)
 
 
-def forget(task: str, by: Operator, detail: str) -> Decided[None]:
+def forget(task: str, by: Operator, detail: str) -> None:
     """Remove what is known of a task, its history aside. A live hold is left to end by itself."""
 
-    def work(tx: Transaction) -> None:
+    def change(tx: Transaction) -> tuple[None, str]:
         decision = tx.decision
-        calls = decision.adopt(tx.reader.where("c.task = %s AND c.stage <> 'dropped'", task))
+        calls = decision.calls.adopt(tx.reader.where("c.task = %s AND c.stage <> 'dropped'", task))
         for call in calls:
             if call.hold_expired(decision.now):
-                call.rerun = False
-                lose(decision, call, "expired")
-        endings.cancel(
-            decision, [call for call in calls if call.id in decision.calls], StreakEnd.FORGOTTEN
-        )
-        if streak := decision.streak(task):
+                call.amend(rerun=False)
+                endings.lose(decision, call, EXPIRED)
+        endings.cancel(decision, [c for c in calls if c in decision.calls], StreakEnd.FORGOTTEN)
+        if streak := decision.streaks.get(task):
             streaks.end(decision, streak, StreakEnd.FORGOTTEN)
         decision.clear_job_states(task)
         tx.session.delete("maintenance_task", "name", [task])
         tx.session.delete("maintenance_schedule", "task", [task])
-        note(tx.session, by, "forget", Scope.TASK, task, detail)
+        return None, detail
 
-    return decide(work)
+    _audited(Action(by, "forget", Scope.TASK, task), change)
 
 
-def forget_lease(task: str, lease: str, by: Operator) -> Decided[int]:
+def forget_lease(task: str, lease: str, by: Operator) -> int:
     """Clear what is on record against the task's lease sets with this lease. No call is dropped."""
 
-    def work(tx: Transaction) -> int:
+    def change(tx: Transaction) -> tuple[int, str | None]:
         decision = tx.decision
         sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
-        job_states = map(job_state_from, tx.session.select(sql, task))
-        cleared = {job_state.lease_set for job_state in job_states if lease in job_state.lease_set}
-        decision.job_states.update(dict.fromkeys((task, lease_set) for lease_set in cleared))
-        for place in decision.adopt(
-            tx.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
-        ):
+        jobs = map(job_state_from, tx.session.select(sql, task))
+        cleared = {job.lease_set for job in jobs if lease in job.lease_set}
+        decision.changes.job_states.update(dict.fromkeys((task, leases) for leases in cleared))
+        expired = tx.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
+        for place in decision.calls.adopt(expired):
             if lease in place.lease_set:
-                decision.remove(place)
+                decision.calls.remove(place)
                 cleared.add(place.lease_set)
-        if cleared:
-            streaks.close(decision, task, StreakEnd.FORGOTTEN)
-            note(tx.session, by, "forget", Scope.TASK, task, f"only on lease {lease}")
-        return len(cleared)
+        if not cleared:
+            return 0, None
+        streaks.close(decision, task, StreakEnd.FORGOTTEN)
+        return len(cleared), f"only on lease {lease}"
 
-    return decide(work)
+    return _audited(Action(by, "forget", Scope.TASK, task), change)
 
 
-def _end_pauses(tx: Transaction, scope: Scope, name: str) -> None:
+def mark_restored(by: Operator) -> None:
+    def change(tx: Transaction) -> tuple[None, str]:
+        restores.quarantine(*tx, sure=True)
+        return None, "marked the database as restored"
+
+    _audited(Action(by, "restored", Scope.ALL, ""), change)
+
+
+def run_restored(call_ids: list[str]) -> None:
+    def event(decision: Decision, calls: list[Call]) -> None:
+        for call in sorted(filter(_is_restored, calls), key=lambda call: call.place.sequence):
+            decision.calls.move(call, Ready(*call.place))
+            backlog.file(decision, call)
+
+    in_batches(call_ids, event)
+
+
+def withdraw(call_ids: list[str]) -> list[Call]:
+    """Keep parked calls from starting while `requeue` sends them. Returns those that it could."""
+
+    def event(tx: Transaction) -> list[Call]:
+        decision = tx.decision
+        calls = [
+            call
+            for call in decision.calls.among(call_ids)
+            if call.stage not in (Stage.RUNNING, Stage.DROPPED, Stage.RESTORED)
+        ]
+        for call in calls:
+            if call.stage == Stage.STANDBY:
+                endings.join(decision, call)
+            until = decision.now + _WITHDRAWN_SECONDS
+            decision.calls.move(call, Asleep(*call.place, until, "requeue"))
+        return calls
+
+    return decide(event)
+
+
+def _is_restored(call: Call) -> bool:
+    return call.stage == Stage.RESTORED
+
+
+def _end_pauses(tx: Transaction, scope: Scope, name: str, token: str | None) -> None:
     now = tx.decision.now
-    tx.session.write(
-        "UPDATE maintenance_pause SET ends_at = %s WHERE scope = %s AND name = %s AND ends_at > %s",
-        *(now, str(scope), name, now),
+    sql = (
+        "UPDATE maintenance_pause SET ends_at = %s WHERE scope = %s AND name = %s AND ends_at > %s"
     )
+    only = () if token is None else (token,)
+    tx.session.write(f"{sql}{' AND token = %s' if only else ''}", now, str(scope), name, now, *only)
     # Who is eligible has changed, so every queue is due another look.
     queued = f"stage IN ('{Stage.READY}', '{Stage.GRANTED}')"
     tx.session.write(f"UPDATE maintenance_call SET due_at = %s WHERE {queued}", now)

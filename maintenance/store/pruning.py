@@ -44,7 +44,7 @@ def _old_rows() -> list[QuerySet[Any]]:
             ends_at__lt=old,
         ),
         models.Cursor.objects.filter(stored_at__lt=past_redelivery).exclude(
-            job__in=calls.values(key=Left("id", 32))
+            cursor_key__in=calls.values(key=Left("id", 32))
         ),
         models.Schedule.objects.filter(timing=None, arrived_at__lt=past_redelivery),
         models.Alarm.objects.filter(

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
-from maintenance.rules.records import WAITING, Call, JobState, PastRun, Pause, Result, Stage, Streak
+from maintenance.rules.calls import Call
+from maintenance.rules.records import JobState, PastRun, Pause, Result, Streak
+from maintenance.rules.stages import Stage
 
 from .rows import (
     CALL_COLUMNS,
     JOB_STATE_COLUMNS,
     STREAK_COLUMNS,
+    WAITING_STAGES,
     call_from,
     job_state_from,
     job_state_id,
@@ -16,7 +19,6 @@ from .rows import (
 from .secondary_heartbeat import alive_until
 from .session import Session, Statement, marks
 
-WAITING_STAGES = ", ".join(f"'{stage}'" for stage in sorted(WAITING))
 CLAIMED_CALLS = "maintenance_claim q JOIN maintenance_call c ON c.id = q.call_id"
 
 
@@ -58,7 +60,7 @@ def claimants_query(leases: Collection[str]) -> Statement:
 def pauses_query(session: Session) -> Statement:
     # A moment's margin, as this reading of the clock may be later than the decision's own.
     return Statement(
-        "SELECT scope, name, starts_at, ends_at FROM maintenance_pause "
+        "SELECT scope, name, starts_at, ends_at, '', '', token FROM maintenance_pause "
         f"WHERE ends_at > (SELECT {session.dialect.clock} - 60)"
     )
 
@@ -73,20 +75,28 @@ def opening_queries(session: Session, call: Call, *, exclusive: bool) -> list[St
     return [claims_query(call.lease_set), pauses_query(session), *own]
 
 
+def extend_by_heartbeat(session: Session, call: Call) -> None:
+    """A holder whose renewals are blocked may be showing in another way that it lives."""
+    if call.hold_expired(session.now()):
+        alive = alive_until(session, call.token, call.options.lease_ttl)
+        call.amend(held_until=max(call.hold.held_until, alive))
+
+
 class Reader:
     """The `Source` of a decision. `exclusive` says whether its transaction holds every lock."""
 
-    def __init__(self, session: Session, *, exclusive: bool, turn: int = 0) -> None:
+    def __init__(self, session: Session, *, exclusive: bool, counter: int = 0) -> None:
         self._session = session
         self._exclusive = exclusive
-        self._turn = turn
+        self._counter = counter
         self._now = session.now()
+        self.met_waiters = False
 
     def now(self) -> float:
         return self._now
 
-    def last_turn(self) -> int:
-        return self._turn
+    def counter(self) -> int:
+        return self._counter
 
     def pauses(self) -> Sequence[Pause]:
         return [
@@ -107,8 +117,8 @@ class Reader:
     def twins(self, keys: Sequence[str]) -> list[Call]:
         return self.matching(twins_query(keys))
 
-    def backlog(self, lane: str, limit: int) -> list[Call]:
-        return self.where(f"c.lane = %s ORDER BY c.turn LIMIT {limit}", lane)
+    def backlog(self, key: str, limit: int) -> list[Call]:
+        return self.where(f"c.backlog = %s ORDER BY c.sequence LIMIT {limit}", key)
 
     def where(self, condition: str, *params: object) -> list[Call]:
         sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {condition}"
@@ -117,16 +127,17 @@ class Reader:
     def matching(self, query: Statement) -> list[Call]:
         calls = [call_from(row) for row in self._session.rows(query)]
         expired = [call.id for call in calls if call.hold_expired(self._now)]
-        if not self._exclusive and (expired or any(c.stage != Stage.RUNNING for c in calls)):
+        self.met_waiters = self.met_waiters or any(c.stage != Stage.RUNNING for c in calls)
+        if not self._exclusive and (expired or self.met_waiters):
             raise ContentionError
         if expired:
             # Renewals take no lock. Lock the rows, so that none slips in before a takeover.
             sql = f"SELECT id, held_until FROM maintenance_call WHERE id IN ({marks(expired)})"
             latest = dict(self._session.select(sql + self._session.dialect.row_lock, *expired))
             for call in calls:
-                if call.id in latest:
-                    alive = alive_until(self._session, call.token, call.lease_ttl)
-                    call.held_until = max(latest[call.id] or 0, alive)
+                if latest.get(call.id):
+                    call.amend(held_until=latest[call.id])
+                    extend_by_heartbeat(self._session, call)
         return calls
 
     def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from functools import lru_cache
 
+from maintenance.rules.options import options_from, options_text
 from maintenance.rules.spec import Spec
 
 from . import database
@@ -44,10 +45,12 @@ def write(session: Session, spec: Spec, now: float, *, succeeded: bool = False) 
 
 
 def spec_from(name: str, text: str) -> Spec:
+    """It takes only the keys that it knows, since a newer release may have written more."""
     values = json.loads(text)
-    return Spec(name=name, **{**values, "leases": tuple(values["leases"])})
+    return Spec(name, options_from(text), tuple(values["leases"]), values["fixed"], values["app"])
 
 
 @lru_cache(maxsize=4096)
 def _stored(spec: Spec) -> str:
-    return json.dumps({key: value for key, value in spec._asdict().items() if key != "name"})
+    options = json.loads(options_text(spec.options))
+    return json.dumps({**options, "leases": spec.leases, "fixed": spec.fixed, "app": spec.app})

@@ -1,17 +1,29 @@
 """Between the rules' records and their rows."""
 
 import json
-from dataclasses import MISSING, fields
+from dataclasses import fields
 from functools import lru_cache
 from typing import Any
 
-from maintenance.rules.decision import CALL_FIELDS, values_of
-from maintenance.rules.records import Call, JobState, Streak, digest
+from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
+from maintenance.rules.options import options_from, options_text
+from maintenance.rules.records import JobState, Streak, digest
+from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
 
-CALL_COLUMNS = ", ".join(f"c.{name}" for name in CALL_FIELDS)
-_CALL_DEFAULTS = tuple(MISSING if f.name == "stage" else f.default for f in fields(Call))
+_STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TRANSITIONS}
+_CALL_FIELDS = (
+    *("id", "task", "kind", "options", "lease_set", "token"),
+    *("has_message", "expires_at", "yielded", "due_at", "stage"),
+    *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields),
+    *dict.fromkeys(name for _, names in _STATES.values() for name in names),
+)
+CALL_COLUMNS = ", ".join(f"c.{name}" for name in _CALL_FIELDS)
+CLAIMING_STAGES, WAITING_STAGES, UNSTARTED_STAGES = (
+    ", ".join(f"'{stage}'" for stage in sorted(stages))
+    for stages in (CLAIMING, WAITING, WAITING | {Stage.STANDBY})
+)
 _STREAK_FIELDS = tuple(field.name for field in fields(Streak))
 STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))
 _JOB_STATE_FIELDS = tuple(field.name for field in fields(JobState))
@@ -23,24 +35,54 @@ def names_from(text: str) -> tuple[str, ...]:
     return tuple(json.loads(text))
 
 
+@lru_cache(maxsize=1024)
+def _names_text(names: tuple[str, ...]) -> str:
+    return json.dumps(names)
+
+
 def call_from(row: Row) -> Call:
-    values = {name: v for name, v in zip(CALL_FIELDS, row, strict=True) if v is not None}
-    values["lease_set"] = names_from(values["lease_set"])
-    if "outer_leases" in values:
-        values["outer_leases"] = names_from(values["outer_leases"])
-    return Call(**values)
+    v = dict(zip(_CALL_FIELDS, row, strict=True))
+    state, state_fields = _STATES[v["stage"]]
+    return Call(
+        id=v["id"],
+        task=v["task"],
+        kind=Kind(v["kind"]),
+        options=options_from(v["options"]),
+        lease_set=names_from(v["lease_set"]),
+        token=v["token"],
+        origin=Origin._make([v[name] for name in Origin._fields]),
+        nesting=Nesting._make([names_from(v[name]) for name in Nesting._fields]),
+        has_message=bool(v["has_message"]),
+        expires_at=v["expires_at"],
+        yielded=bool(v["yielded"]),
+        wait=v["deferred_since"] and Wait(v["deferred_since"], v["waiting_since"]),
+        wake=Wake._make([v[name] for name in Wake._fields]),
+        due_at=v["due_at"],
+        state=state(*[v[name] for name in state_fields]),
+    )
 
 
-def call_changes(call: Call, stored: Call | None) -> dict[str, object]:
-    """The columns to write. A field at its default is NULL, so most are never sent."""
-    before = _CALL_DEFAULTS if stored is None else values_of(stored)
-    return {
-        name: None if value == default else column_value(value)
-        for name, value, old, default in zip(
-            CALL_FIELDS, values_of(call), before, _CALL_DEFAULTS, strict=True
-        )
-        if value != old
+def call_row(call: Call) -> dict[str, object]:
+    """The columns that apply to it. The others are NULL."""
+    row = {
+        "id": call.id,
+        "task": call.task,
+        "kind": call.kind.value,
+        "options": options_text(call.options),
+        "lease_set": _names_text(call.lease_set),
+        "token": call.token,
+        "has_message": call.has_message,
+        "expires_at": call.expires_at,
+        "yielded": call.yielded,
+        "due_at": call.due_at,
+        "stage": call.stage.value,
+        **call.origin._asdict(),
+        **{name: _names_text(names) for name, names in call.nesting._asdict().items()},
+        **(call.wait._asdict() if call.wait else {}),
+        **call.wake._asdict(),
+        **{name: column_value(getattr(call.state, name)) for name in _STATES[call.stage][1]},
     }
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def streak_from(row: Row) -> Streak:

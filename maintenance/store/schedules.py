@@ -6,17 +6,18 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from maintenance.models import Deferral, PeriodicStep, Schedule, Task
 from maintenance.rules import streaks
-from maintenance.rules.records import Kind, Stage, StreakEnd
+from maintenance.rules.calls import Kind
+from maintenance.rules.records import StreakEnd
 from maintenance.rules.schedules import DISABLED, ScheduleState
 
 from . import database, orm
-from .reading import WAITING_STAGES
-from .transactions import Decided, decide
+from .rows import UNSTARTED_STAGES
+from .transactions import decide
 
 # Not those that have stepped aside: disabling a schedule does not stop work under way.
 _PARKED_TICKS = (
-    f"maintenance_call WHERE kind = '{Kind.TICK}' AND schedule IS NOT NULL "
-    f"AND stage IN ({WAITING_STAGES}, '{Stage.STANDBY}') AND yielded IS NULL"
+    f"maintenance_call WHERE kind = '{Kind.TICK}' AND schedule <> '' "
+    f"AND stage IN ({UNSTARTED_STAGES}) AND NOT yielded"
 )
 
 
@@ -97,5 +98,5 @@ def rename_ticks(old: ScheduleState, name: str) -> None:
     database.main.run(lambda session: session.changed(sql, name, old.task, old.name))
 
 
-def close_streak(task: str) -> Decided[None]:
-    return decide(lambda tx: streaks.close(tx.decision, task, StreakEnd.DISABLED))
+def close_streak(task: str) -> None:
+    decide(lambda tx: streaks.close(tx.decision, task, StreakEnd.DISABLED))

@@ -3,25 +3,29 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from maintenance.rules.records import CLAIMING, Call, Pause, Result, Stage
+from maintenance.conf import config
+from maintenance.rules.calls import Call
+from maintenance.rules.options import options_from
+from maintenance.rules.records import Pause, Reason, Result
 from maintenance.rules.spec import Spec
+from maintenance.rules.stages import Stage
 from maintenance.rules.states import Facts, Wait
 
-from . import database, secondary_heartbeat
-from .reading import WAITING_STAGES
+from . import database, restores
+from .reading import extend_by_heartbeat
 from .registry import spec_from
 from .rows import (
     CALL_COLUMNS,
+    CLAIMING_STAGES,
     JOB_STATE_COLUMNS,
     STREAK_COLUMNS,
+    WAITING_STAGES,
     call_from,
     job_state_from,
     names_from,
     streak_from,
 )
 from .session import Session
-
-_CLAIMING_STAGES = ", ".join(f"'{stage}'" for stage in sorted(CLAIMING))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,17 +36,17 @@ class Snapshot:
     pauses: list[Pause]  # those in force, and those that any present wait has lived through
 
 
-def read(known: Iterable[Spec], default_max_wait: float) -> Snapshot:
+def read(known: Iterable[Spec]) -> Snapshot:
     """`known` are the tasks in this process's code, whose options win over the stored ones."""
     specs = {spec.name: spec for spec in known}
-    return database.status.run(lambda session: _read(session, specs, default_max_wait))
+    return database.status.run(lambda session: _read(session, specs))
 
 
-def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> Snapshot:
+def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     facts = {name: Facts(spec) for name, spec in specs.items()}
 
     def of(task: str) -> Facts:
-        return facts.get(task) or facts.setdefault(task, Facts(Spec(task, default_max_wait)))
+        return facts.get(task) or facts.setdefault(task, Facts(Spec(task, config().defaults)))
 
     # The clock first: a hold renewed after this reading cannot look expired.
     now = session.now()
@@ -57,22 +61,32 @@ def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> 
     for row in session.select(f"SELECT {STREAK_COLUMNS} FROM maintenance_deferral"):
         of(row[0]).streak = streak_from(row)
 
+    # Until a decision has dealt with a restore, show what that decision will make of it.
+    restored = restores.is_pending(session)
+    held_back = restores.AT_RISK if restored else f"stage = '{Stage.RESTORED}'"
     oldest = now
-    for task, lease_set, max_wait, window, since, calls in session.select(
-        "SELECT task, lease_set, max_wait, MIN(start_window), MIN(waiting_since), COUNT(*) "
-        f"FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) AND waiting_since IS NOT NULL "
-        "GROUP BY task, lease_set, max_wait"
+    for task, lease_set, options, since, calls, suspects in session.select(
+        "SELECT task, lease_set, options, MIN(waiting_since), COUNT(*), "
+        f"COUNT(CASE WHEN {held_back} THEN 1 END) FROM maintenance_call "
+        f"WHERE stage IN ({WAITING_STAGES}) AND waiting_since IS NOT NULL "
+        "GROUP BY task, lease_set, options"
     ):
-        of(task).waits.append(Wait(names_from(lease_set), since, max_wait, window or "", calls))
+        known = of(task)
+        known.waits.append(Wait(names_from(lease_set), since, options_from(options), calls))
+        known.restored += suspects
+        if suspects and restored and known.streak:
+            known.streak.reason, known.streak.blocked_by = Reason.RESTORED.value, ""
         oldest = min(oldest, since)
 
-    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.stage IN ({_CLAIMING_STAGES})"
-    claims = [call_from(row) for row in session.select(sql)]
-    for call in claims:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.stage IN ({CLAIMING_STAGES})"
+    claims = []
+    for call in map(call_from, session.select(f"{sql} AND NOT ({held_back})")):
         if call.stage == Stage.RUNNING:
-            alive = secondary_heartbeat.alive_until(session, call.token, call.lease_ttl)
-            call.held_until = max(call.held_until or 0, alive)
+            extend_by_heartbeat(session, call)
+            if call.hold_expired(now) and (restored or call.hold.from_backup):
+                continue
             of(call.task).holds.append(call)
+        claims.append(call)
 
     for row in session.select(f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate"):
         job_state = job_state_from(row)
@@ -80,7 +94,7 @@ def _read(session: Session, specs: dict[str, Spec], default_max_wait: float) -> 
         oldest = min(oldest, job_state.refused_since or now)
 
     pauses = session.select(
-        "SELECT scope, name, starts_at, ends_at, reason, actor FROM maintenance_pause "
+        "SELECT scope, name, starts_at, ends_at, reason, actor, token FROM maintenance_pause "
         "WHERE ends_at > %s ORDER BY starts_at",
         oldest,
     )

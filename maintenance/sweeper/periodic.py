@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 
 from maintenance.alerts import outbox, review
 from maintenance.exceptions import StoreUnavailableError
+from maintenance.operations import clocks
 from maintenance.store import database, pruning, sweeping
-
-from . import clocks
 
 logger = logging.getLogger("maintenance")
 
@@ -15,6 +14,7 @@ logger = logging.getLogger("maintenance")
 STEPS: dict[str, tuple[float, Callable[[], object]]] = {
     "schedules": (10, clocks.start),
     "alerts": (5, review.review),
+    "restores": (30, sweeping.look_for_restore),
     "prune": (15, pruning.prune),
 }
 

@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from celery.worker import state as worker_state
 from django.db import connections
 
+from maintenance.celery.internals import revoked_ids
 from maintenance.celery.pool import PoolProcesses
-from maintenance.celery.publisher import follow_up
-from maintenance.celery.sweeping import cancel_revoked, sweep_calls
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules.records import Reason
+from maintenance.rules.records import Reason, StreakEnd
 from maintenance.rules.spec import Spec
-from maintenance.store import database, registry, sweeping
+from maintenance.store import database, outbox, registry, sweeping
 
 from . import periodic
 
@@ -30,20 +28,17 @@ _FORK_WAIT_SECONDS = 2.0
 
 class Sweeper:
     def __init__(self, processes: PoolProcesses, specs: list[Spec]) -> None:
-        #: From the consumer: Celery ids that it discarded as revoked.
-        self.discarded: deque[str] = deque()
-        #: And woken calls, by id, whose task this worker lacks, or runs without a guard.
-        self.unknown: deque[str] = deque()
-        self.unguarded: deque[str] = deque()
+        # Call ids, put here by the consumer's thread, which must not wait for the database.
+        self._revoked_wakes, self._unknown, self._unguarded = (deque[str]() for _ in range(3))
         self._processes = processes
-        self._unregistered = specs
+        self._deployed: list[Spec] | None = specs
         self._revoked: set[str] = set()
         self._sweep_at = 0.0
         self._due_steps: dict[str, bool] | None = None
         self._complaint = ""
         self._stop = threading.Event()
-        # Chores have their own thread, so that a slow one never delays a lease.
-        self._steps = {"sweeper": self._tend_leases, "chores": self._run_periodic_steps}
+        # Periodic steps have their own thread, so that a slow one never delays a lease.
+        self._steps = {"sweeper": self._sweep, "periodic": self._run_periodic_steps}
         self._busy = {name: threading.Lock() for name in self._steps}
         self._threads = [
             threading.Thread(
@@ -51,6 +46,15 @@ class Sweeper:
             )
             for name in self._steps
         ]
+
+    def wake_was_revoked(self, call_id: str) -> None:
+        self._revoked_wakes.append(call_id)
+
+    def wake_had_no_task(self, call_id: str) -> None:
+        self._unknown.append(call_id)
+
+    def wake_ran_unguarded(self, call_id: str) -> None:
+        self._unguarded.append(call_id)
 
     def start(self) -> None:
         for thread in self._threads:
@@ -81,7 +85,7 @@ class Sweeper:
                 self._attempt(self._steps[name])
             self._stop.wait(_TICK_SECONDS)
         if name == "sweeper":  # revokes die with the worker's memory
-            self._attempt(self._mind_the_worker)
+            self._attempt(self._follow_the_worker)
 
     def _attempt(self, step: Callable[[], Any]) -> None:
         try:
@@ -97,29 +101,29 @@ class Sweeper:
         finally:
             connections.close_all()  # status and result backends open them, and nothing else would
 
-    def _tend_leases(self) -> None:
-        self._mind_the_worker()
+    def _sweep(self) -> None:
+        self._follow_the_worker()
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS - _TICK_SECONDS / 2
-            if self._unregistered:
-                registry.register(self._unregistered)
-                self._unregistered = []
-            self._due_steps = sweep_calls().chores
+            if self._deployed is not None:
+                registry.register(self._deployed)
+                sweeping.apply_deploy(self._deployed)
+                self._deployed = None
+            self._due_steps = sweeping.sweep_calls().steps
             self._complaint = ""
 
-    def _mind_the_worker(self) -> None:
+    def _follow_the_worker(self) -> None:
         if dead := self._processes.dead_children():
-            follow_up(sweeping.end_dead_holds(self._processes.id, dead))
+            sweeping.end_dead_holds(self._processes.id, dead)
             self._processes.forget(dead)
 
-        revoked = worker_state.revoked._data.keys()  # type: ignore[attr-defined]
-        if revoked != self._revoked:
+        if (revoked := revoked_ids()) != self._revoked:
             current = set(revoked)
-            cancel_revoked({str(task_id) for task_id in current - self._revoked})
+            sweeping.cancel_revoked({str(task_id) for task_id in current - self._revoked})
             self._revoked = current
-        _drain(self.discarded, cancel_revoked)
-        _drain(self.unknown, lambda ids: follow_up(sweeping.postpone(ids, Reason.UNKNOWN_TASK)))
-        _drain(self.unguarded, lambda ids: follow_up(sweeping.hand_over(ids)))
+        _drain(self._revoked_wakes, lambda ids: sweeping.cancel(ids, StreakEnd.REVOKED))
+        _drain(self._unknown, lambda ids: outbox.postpone(ids, Reason.UNKNOWN_TASK))
+        _drain(self._unguarded, outbox.hand_over)
 
     def _run_periodic_steps(self) -> None:
         known, self._due_steps = self._due_steps, None

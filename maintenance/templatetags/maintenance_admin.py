@@ -11,7 +11,8 @@ from django.utils.safestring import mark_safe
 from maintenance import wording
 from maintenance.beat import periodic_tasks
 from maintenance.links import page_url
-from maintenance.rules.records import Call, Pause
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Pause
 from maintenance.rules.schedules import Schedule
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus

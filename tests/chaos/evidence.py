@@ -82,7 +82,7 @@ def gather(cluster):
     holds = cluster.query(
         "SELECT task_id, call_id, task, fence, pid, started_at, ended_at, result"
         " FROM maintenance_run WHERE is_first UNION ALL"
-        " SELECT task_id, id, task, turn, pid, started_at, held_until, 'lost'"
+        " SELECT task_id, id, task, fence, pid, started_at, held_until, 'lost'"
         " FROM maintenance_call WHERE stage = 'running'"
     )
     streaks = cluster.query(
@@ -114,8 +114,11 @@ class Evidence:
         self.events = grouped(gathered["witness"], lambda entry: entry["event"])
         self.visits = _visits(gathered["witness"])
         self.runs = sorted((v for v in self.visits if v.started_at), key=lambda v: v.started_at)
-        self.holds = sorted(_with_attempts(Hold, gathered["holds"]), key=lambda h: h.started_at)
-        notes = sorted(_with_attempts(Parking, gathered["parkings"]), key=lambda note: note.at)
+        retries = {entry["call_id"]: entry["retries"] for entry in self.events["arrived"]}
+        holds = _with_attempts(Hold, gathered["holds"], retries)
+        self.holds = sorted(holds, key=lambda h: h.started_at)
+        notes = _with_attempts(Parking, gathered["parkings"], retries)
+        notes = sorted(notes, key=lambda note: note.at)
         self.parkings = [note for note in notes if note.stage != "dropped"]
         self.drops_of = grouped((n for n in notes if n.stage == "dropped"), lambda n: n.attempt)
         self.streaks = sorted(Streak(*row) for row in gathered["streaks"])
@@ -138,9 +141,9 @@ class Evidence:
         return state, info.get("exc_type", "") if isinstance(info, dict) else ""
 
 
-def _with_attempts(kind, rows):
+def _with_attempts(kind, rows, retries):
     for task_id, call_id, *rest in rows:
-        yield kind(Attempt(task_id, int(call_id.rpartition(":")[2])), *rest)
+        yield kind(Attempt(task_id, retries[call_id]), *rest)
 
 
 def _visits(entries):

@@ -6,12 +6,13 @@ import time
 
 from celery import shared_task, signals
 from django.dispatch import receiver
+from kombu import Producer
 
 from maintenance import Defer, LeasedTask, current_hold
-from maintenance.celery.messages import BOUNCES_HEADER, WAKE_HEADER
+from maintenance.celery.messages import BOUNCE_HEADER
 from maintenance.signals import task_deferred
 from tests.chaos.workload import ACKS_LATE
-from tests.harness.inside import record, wait_for_gate
+from tests.harness.inside import arriving_message, record, wait_for_gate
 
 # Two lines for each message would cost a good part of the run's time.
 for chatty in ("celery.app.trace", "celery.worker.strategy"):
@@ -20,11 +21,12 @@ for chatty in ("celery.app.trace", "celery.worker.strategy"):
 
 @signals.task_prerun.connect
 def witness_arrival(task, **_):
-    request = task.request
+    request, message = task.request, arriving_message()
     record(
         "arrived",
         retries=request.retries,
-        resent=bool(request.get(WAKE_HEADER) or request.get(BOUNCES_HEADER)),
+        call_id=message and message.call_id,
+        resent=bool(message and (message.delivery.woken_at or message.bounces)),
         redelivered=bool(request.delivery_info.get("redelivered")),
     )
 
@@ -34,10 +36,14 @@ def witness_departure(state, **_):
     record("left", state=state)
 
 
-@signals.after_task_publish.connect
-def witness_bounce(headers, **_):
-    if BOUNCES_HEADER in headers and headers["eta"]:
+def witness_bounce(producer, *args, publish=Producer.publish, **kwargs):
+    published = publish(producer, *args, **kwargs)
+    if BOUNCE_HEADER in (kwargs.get("headers") or ()):
         record("bounced")
+    return published
+
+
+Producer.publish = witness_bounce  # A bounce sends no signal.
 
 
 @receiver(task_deferred)

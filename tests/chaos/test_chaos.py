@@ -14,13 +14,13 @@ pytestmark = [pytest.mark.servers("redis-server"), pytest.mark.timeout(600)]
 #: By the promise it breaks: code that is appended to modules in a copy of the package.
 SABOTAGE = {
     "slots": {"conf.py": "Config.slots_of = lambda self, lease: 4"},
-    "fences": {"store/transactions.py": "def _keep_turn(*_): pass"},
+    "fences": {"store/transactions.py": "def _store_counter(*_): pass"},
     "no lost call": {
-        "rules/endings.py": "def _step_aside(decision, call, _): decision.remove(call)"
+        "rules/endings.py": "def _step_aside(decision, call, _): decision.calls.remove(call)"
     },
     "once": {
-        "celery/messages.py": "def wake(*args, once=wake): once(*args); once(*args)",
-        "rules/arrivals.py": "def _has_ended(*_): return False",
+        "celery/messages.py": "def send_again(*a, once=send_again): once(*a); once(*a)",
+        "rules/arrivals.py": "def is_copy(*_): return False",
     },
     "streaks": {"rules/streaks.py": "def _oldest_wait(*_): return None"},
     "cursors": {"store/holds.py": "def read_cursor(call, r=read_cursor): return r(call) or '1'"},

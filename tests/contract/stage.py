@@ -12,10 +12,10 @@ from django.db import connection, connections
 from kombu.serialization import prepare_accept_content
 
 from maintenance import LeasedTask, current_hold
-from maintenance.celery.sweeping import sweep_calls
 from maintenance.models import Deferral
 from maintenance.status.current import read_status
 from maintenance.store import dialects
+from maintenance.store.sweeping import sweep_calls
 
 #: Long enough that moving the clock on does not expire a holder that is meant to be alive.
 LONG_TTL = 10**8

@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from maintenance import Defer, Deferred, current_hold, hold
 from maintenance.models import Call, Deferral, Message
 from maintenance.rules.limits import LimitError
+from maintenance.rules.options import options_from
 from maintenance.status.current import read_status
 from maintenance.status.diagnosis import diagnose
 
@@ -161,7 +162,8 @@ def test_a_template_is_filled_however_the_argument_is_passed(stage):
 def test_settings_give_defaults_and_override_a_tasks_own_options(stage, settings):
     settings.MAINTENANCE = {"MAX_WAIT": 5, "MAX_HOLD": 6, "TASKS": {"sync": {"lease_ttl": 8}}}
     stage.start(stage.task("sync", max_hold=7))
-    assert Call.objects.values_list("max_wait", "max_hold", "lease_ttl").get() == (5, 7, 8)
+    options = options_from(Call.objects.get().options)
+    assert (options.max_wait, options.max_hold, options.lease_ttl) == (5, 7, 8)
 
 
 class Tripwire:
@@ -184,7 +186,6 @@ def test_arguments_that_came_by_pickle_stay_as_they_were(new_stage):
         {"body": b"{not json"},
         {"body": b"42"},
         {
-            "serializer": "pickle",
             "content_type": "application/x-python-serialize",
             "content_encoding": "binary",
             "body": pickle.dumps([[Tripwire()], {}, {}]),

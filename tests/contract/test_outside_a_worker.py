@@ -6,9 +6,10 @@ from celery.exceptions import Ignore
 from django.db import connections, transaction
 
 from maintenance import Defer, Deferred, current_hold, hold
+from maintenance.celery.guard import guard_of
 from maintenance.models import Call, Run
 from maintenance.rules.arrivals import Arrival
-from maintenance.rules.records import Kind
+from maintenance.runtime.inline import inline_call, this_process
 from maintenance.runtime.nesting import environment
 from maintenance.store import holds
 from tests.harness import wait_until
@@ -132,9 +133,9 @@ def test_giving_up_frees_the_place_and_keeps_the_streak(stage):
 
 def test_a_waiter_that_dies_frees_its_place(stage):
     stage.start(stage.task("sync", lease="a"))
-    guard, _ = stage.task("deploy")._guard()
-    call = guard.call("dead:0", ("a", "b"), "host", kind=Kind.INLINE)
-    holds.arrive(Arrival(call=call, patience=5))
+    spec = guard_of(stage.task("deploy")).spec
+    call = inline_call(spec, ("a", "b"))
+    holds.arrive(Arrival(call=call, process=this_process(), patience=5), spec)
     small = stage.call(stage.task("small", lease="b"))
     assert small.state == "DEFERRED"
     stage.pass_time(6)

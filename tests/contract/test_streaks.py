@@ -7,11 +7,11 @@ from django.utils import timezone
 
 from maintenance import Defer, Deferred
 from maintenance import outcomes as outcomes_module
-from maintenance.celery.sweeping import cancel_revoked
 from maintenance.exceptions import OperationError
 from maintenance.models import Deferral, PastStreak
 from maintenance.operations import actions
 from maintenance.signals import task_deferred
+from maintenance.store.sweeping import cancel_revoked
 
 from .stage import state, streak, table_away
 

@@ -6,11 +6,11 @@ from celery.exceptions import Reject, TaskRevokedError
 
 from maintenance import LeasedTask
 from maintenance.celery import messages
-from maintenance.celery.sweeping import cancel_revoked
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Call, Claim, Message, Run
 from maintenance.runtime import heartbeat
 from maintenance.store import holds
+from maintenance.store.sweeping import cancel_revoked
 
 from .stage import state, streak
 
@@ -87,7 +87,7 @@ def test_a_wake_that_the_broker_refuses_is_sent_again(stage, monkeypatch):
     holder = stage.start(stage.task("sync"))
     result = stage.call(stage.task("backup"))
     with monkeypatch.context() as patch:
-        patch.setattr(messages, "wake", refuse)
+        patch.setattr(messages, "send_again", refuse)
         holder.end()
     assert holder.result.state == "SUCCESS"
     stage.pass_time(1.1)
@@ -254,8 +254,9 @@ def test_a_bounced_wake_repeats_only_a_hold_that_it_took_itself(
         patch.setattr(holds, "arrive", without_a_reply)
         stage.execute(wake)
     bounced = stage.lose()
-    if not committed:  # a copy of the wake gets the hold instead, and its process dies
-        stage.run_held(held, wake)
+    if not committed:  # the wake is sent again, that one gets the hold, and its process dies
+        stage.pass_time(6)
+        stage.run_held(held, stage.messages())
         die(held)
     stage.runs.clear()
     stage.execute(bounced)
@@ -266,13 +267,16 @@ def test_a_bounced_wake_repeats_only_a_hold_that_it_took_itself(
     assert len(stage.runs) == runs
 
 
-def test_a_wake_that_cannot_be_sent_holds_up_no_other(new_stage):
-    stage = new_stage(task_create_missing_queues=False)
-    stage.app.amqp.queues.add("retired-" + stage.queue)
+def test_a_wake_that_cannot_be_sent_holds_up_no_other(stage, monkeypatch):
+    def send_again(app, message, stamps, real=messages.send_again):
+        if message.headers["task"] == "stranded":
+            raise KeyError
+        real(app, message, stamps)
+
     holder = stage.start(stage.task("sync", lease=["a", "b"]))
-    stage.call(stage.task("stranded", lease="a", max_wait=1), queue="retired-" + stage.queue)
+    stage.call(stage.task("stranded", lease="a", max_wait=1))
     result = stage.call(stage.task("backup", lease="b"))
-    del stage.app.amqp.queues["retired-" + stage.queue]
+    monkeypatch.setattr(messages, "send_again", send_again)
     holder.end()
     stage.work()
     assert result.state == "SUCCESS"

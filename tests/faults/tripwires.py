@@ -15,8 +15,7 @@ from celery import signals
 from celery.backends.base import Backend
 from kombu import Producer
 
-from maintenance.celery.messages import WAKE_HEADER
-from tests.harness.inside import record, site_directory
+from tests.harness.inside import arriving_message, record, site_directory
 
 _local = threading.local()
 #: These change nothing, and whether a call meets them depends on the age of its process.
@@ -43,9 +42,10 @@ def enter_phase(phase):
     _local.phase, _local.steps = phase, 0
 
 
-def _on_arrival(task_id, task, **_):
+def _on_arrival(task_id, **_):
     _local.path = site_directory() / f"tripwire-{task_id}"
-    enter_phase("wake" if task.request.get(WAKE_HEADER) else "arrival")
+    message = arriving_message()
+    enter_phase("wake" if message and message.delivery.woken_at else "arrival")
 
 
 def _on_departure(**_):

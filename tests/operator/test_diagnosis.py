@@ -1,11 +1,13 @@
 import pytest
 
 from maintenance.operations import actions
-from maintenance.rules.records import Call, Scope, Stage, Streak
+from maintenance.rules.options import Options
+from maintenance.rules.records import Scope, Streak
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Finding, State, Wait, findings
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.status.diagnosis import diagnose, summary
+from tests.rules.examples import running
 
 SUMMARIES = {
     State.UNKNOWN: "unknown: KeyError",
@@ -29,16 +31,15 @@ def test_every_state_has_its_words(state):
 def test_the_message_that_wakes_an_operator():
     now, heavy = 10**6, ("heavy",)
     since, taken = now - 130 * 60, now - 95 * 60
-    holder = Call(
-        id="r:0", task="reindex", lease_set=heavy, max_wait=600, max_hold=3600, lease_ttl=60,
-        stage=Stage.RUNNING, host="worker-3", started_at=taken, checkpoint_at=now - 80 * 60,
-        held_until=now + 56,
-    )  # fmt: skip
+    holder = running(
+        "reindex", heavy, taken, now + 56, host="worker-3", checkpoint_at=now - 80 * 60
+    )
     streak = Streak(
         task="backup", opened_at=since, since=since, latest=now, reason="lease-held",
         blocked_by="reindex", costs={"sync": 35 * 60}, charged_from=taken,
     )  # fmt: skip
-    spec, waits = Spec("backup", 600, heavy, True), [Wait(heavy, since, 600, "", 1)]
+    options = Options(max_wait=600)
+    spec, waits = Spec("backup", options, heavy, True), [Wait(heavy, since, options, 1)]
     facts = Facts(spec, last_success_at=now - 26 * 3600, streak=streak, waits=waits)
     task = TaskStatus(facts, findings(facts, [], now))
     status = Status(now, [task], [LeaseStatus("heavy", 1, "held", [holder], [], 1, [])], [], {})

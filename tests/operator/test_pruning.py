@@ -51,10 +51,10 @@ def test_what_a_waiting_call_needs_stays(stage, settings):
     actions.pause(Scope.TASK, "backup", 2 * DAY, OPERATOR)
     waiting = Call.objects.get(task="backup").id.partition(":")[0]
     for job in (waiting, "0" * 32):
-        Cursor.objects.create(job=job, value="1", stored_at=now())
+        Cursor.objects.create(cursor_key=job, value="1", stored_at=now())
     stage.pass_time(4 * DAY)
     assert counts(Pause, Cursor) == [1, 1]
-    assert (Cursor.objects.get().job, state("backup")) == (waiting, "waiting")
+    assert (Cursor.objects.get().cursor_key, state("backup")) == (waiting, "waiting")
 
 
 @pytest.mark.parametrize(("seconds", "left"), [(0, 16), (60, 1)])

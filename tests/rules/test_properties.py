@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from maintenance.rules import endings
+from maintenance.rules.calls import Kind
 from maintenance.rules.queue import hindrance, successor
-from maintenance.rules.records import WAITING, Block, Kind, Result, Scope, Stage, StreakEnd
+from maintenance.rules.records import Block, Result, Scope, StreakEnd
+from maintenance.rules.stages import WAITING, Stage
 
 from .world import World
 
@@ -69,7 +71,7 @@ class Anything(RuleBasedStateMachine):
     @rule(number=picks)
     def revoke(self, number):
         call_id = pick(self.world.in_stage(*WAITING), number).id
-        self.world.decide(lambda b: endings.cancel(b, [b.call(call_id)], StreakEnd.REVOKED))
+        self.world.decide(lambda b: endings.cancel(b, [b.calls.get(call_id)], StreakEnd.REVOKED))
 
     @rule(
         target_=st.sampled_from(
@@ -92,7 +94,7 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def fences_grow(self):
-        fences = [call.turn for call in self.world.starts]
+        fences = [call.hold.fence for call in self.world.starts]
         assert fences == sorted(set(fences))
 
     @invariant()
@@ -110,12 +112,12 @@ class Anything(RuleBasedStateMachine):
             for call in world.in_stage(Stage.RUNNING, Stage.GRANTED)
             if not call.hold_expired(world.now)
         ]
-        dead_routes = {(call.task, call.queue) for call in world.in_stage(Stage.LAPSED)}
+        dead_routes = {(call.task, call.origin.queue) for call in world.in_stage(Stage.LAPSED)}
         eligible = [
             call
             for call in world.in_stage(Stage.READY, Stage.BACKLOG)
             if not hindrance(call, world.memory.pauses(), world.now)
-            and (call.stage == Stage.READY or (call.task, call.queue) not in dead_routes)
+            and (call.stage == Stage.READY or (call.task, call.origin.queue) not in dead_routes)
         ]
         assert busy or not eligible
         reserving = [call for call in eligible if len(call.leases) > 1]
@@ -185,7 +187,7 @@ def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
         world.advance(1)
         for call in world.in_stage(Stage.RUNNING):
             rival = by_name.get(call.task)
-            if rival and world.now - call.started_at >= rival["hold"]:
+            if rival and world.now - call.hold.started_at >= rival["hold"]:
                 if rival["yields"]:
                     world.finish(call, Result.YIELDED)
                 else:

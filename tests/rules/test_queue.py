@@ -1,6 +1,7 @@
 import pytest
 
-from maintenance.rules.records import Result, Scope, Stage
+from maintenance.rules.records import Result, Scope
+from maintenance.rules.stages import Stage
 
 from .world import World
 
@@ -39,7 +40,7 @@ def test_a_start_does_not_restamp_calls_that_share_no_lease_with_it():
     joined = world.now
     world.advance(50)
     world.send("sync", ["tenant-1"])
-    assert world.memory.stored[waiting.id].joined_at == joined
+    assert world.memory.stored[waiting.id].place.joined_at == joined
 
 
 def test_a_call_that_needs_two_leases_reserves_the_one_that_is_free():

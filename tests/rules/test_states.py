@@ -1,29 +1,30 @@
 import pytest
 
-from maintenance.rules.records import Call, JobState, Pause, Scope, Stage
+from maintenance.rules.options import Options
+from maintenance.rules.records import JobState, Pause, Scope
 from maintenance.rules.schedules import Schedule
 from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts, Wait, findings
 from maintenance.rules.window import window_text
 
+from .examples import running
+
 HOUR, DAY = 3600, 86400
 NOW = 20_000 * DAY + 12 * HOUR  # noon, UTC
-SPEC = Spec("backup", max_wait=600, leases=("heavy",))
+SPEC = Spec("backup", Options(max_wait=600), leases=("heavy",))
+STALE_AFTER_A_DAY = SPEC._replace(options=Options(max_wait=600, stale_after=DAY))
 FROM_TWO_TO_HALF_PAST = window_text("UTC", range(30), [2], range(7), range(1, 32), range(1, 13))
 
 
 def wait(seconds, lease="heavy", window="", max_wait=600):
-    return Wait((lease,), NOW - seconds, max_wait, window, 1)
+    return Wait((lease,), NOW - seconds, Options(max_wait=max_wait, window=window), 1)
 
 
 def hold(seconds, expires_in=60):
-    return Call(
-        id="a:0", task="backup", lease_set=("heavy",), max_wait=600, max_hold=HOUR, lease_ttl=60,
-        stage=Stage.RUNNING, started_at=NOW - seconds, held_until=NOW + expires_in,
-    )  # fmt: skip
+    return running("backup", ("heavy",), NOW - seconds, NOW + expires_in)
 
 
-def standing(lease="heavy", **fields):
+def job_state(lease="heavy", **fields):
     return JobState(task="backup", lease_set=(lease,), **fields)
 
 
@@ -49,11 +50,11 @@ def due(seconds_ago, error=""):
         ({"holds": [hold(5)], "waits": [wait(5)]}, ("running", 0)),
         ({"holds": [hold(HOUR + 1)]}, ("overrunning", 1)),
         ({"holds": [hold(100, expires_in=-1)]}, ("failing", 2)),
-        ({"job_states": [standing(failed_at=NOW - 9)], "holds": [hold(HOUR + 1)]}, ("failing", 2)),
+        ({"job_states": [job_state(failed_at=NOW - 9)], "holds": [hold(HOUR + 1)]}, ("failing", 2)),
         ({"schedules": due(600)}, ("new", 0)),
-        ({"schedules": due(601), "job_states": [standing(failed_at=NOW)]}, ("overdue", 2)),
+        ({"schedules": due(601), "job_states": [job_state(failed_at=NOW)]}, ("overdue", 2)),
         ({"waits": [wait(601)], "schedules": due(601)}, ("starved", 2)),
-        ({"job_states": [standing(refused_since=NOW - 601)]}, ("starved", 2)),
+        ({"job_states": [job_state(refused_since=NOW - 601)]}, ("starved", 2)),
         ({"waits": [wait(601)], "schedules": due(0, "no ephem")}, ("unknown", 3)),
     ],
 )
@@ -62,18 +63,18 @@ def test_each_state_and_which_wins(facts, expected):
 
 
 def test_one_tenants_success_hides_nothing_about_another():
-    fresh = {"last_success_at": NOW - 1, "spec": SPEC._replace(stale_after=DAY)}
+    fresh = {"last_success_at": NOW - 1, "spec": STALE_AFTER_A_DAY}
     assert verdict(**fresh) == ("ok", 0)
     assert verdict(**fresh, waits=[wait(1, "t1"), wait(601, "t2")]) == ("starved", 2)
-    assert verdict(**fresh, job_states=[standing("t2", failed_at=NOW - 9)]) == ("failing", 2)
-    assert verdict(**fresh, job_states=[standing("t2", succeeded_at=NOW - 2 * DAY)]) == (
+    assert verdict(**fresh, job_states=[job_state("t2", failed_at=NOW - 9)]) == ("failing", 2)
+    assert verdict(**fresh, job_states=[job_state("t2", succeeded_at=NOW - 2 * DAY)]) == (
         "overdue",
         2,
     )
 
 
 def test_stale_after_runs_from_when_a_task_that_never_succeeded_was_first_seen():
-    spec = SPEC._replace(stale_after=DAY)
+    spec = STALE_AFTER_A_DAY
     assert verdict(spec=spec, first_seen_at=NOW - DAY) == ("new", 0)
     assert verdict(spec=spec, first_seen_at=NOW - DAY - 1) == ("overdue", 2)
 

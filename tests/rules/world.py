@@ -1,34 +1,36 @@
 """The rules on a store kept in memory, with a clock that moves only when told to."""
 
 from copy import copy
+from dataclasses import replace
 from itertools import count
 
-from maintenance.rules import endings
-from maintenance.rules.arrivals import Arrival, Started, arrive
-from maintenance.rules.decision import Decision, copy_of
-from maintenance.rules.records import CLAIMING, Call, Kind, PastRun, Pause, Result, Stage, reached
-from maintenance.rules.settling import conclude
+from maintenance.rules import endings, settling
+from maintenance.rules.arrivals import Arrival, Delivery, Process, Started, arrive
+from maintenance.rules.calls import Call, Kind, Origin, Wake
+from maintenance.rules.options import Options
+from maintenance.rules.records import PastRun, Pause, Result, digest, reached
+from maintenance.rules.stages import CLAIMING, New, Stage
 
 
 class Memory:
     """A `Source`. It counts the calls it hands out, as a measure of a decision's cost."""
 
     def __init__(self):
-        self.time, self.turn, self.calls_read = 1_000_000.0, 0, 0
+        self.time, self.last_number, self.calls_read = 1_000_000.0, 0, 0
         self.stored, self.streak_rows, self.job_states = {}, {}, {}
         self.all_pauses, self.runs, self.ended_streaks = [], [], []
 
     def now(self):
         return self.time
 
-    def last_turn(self):
-        return self.turn
+    def counter(self):
+        return self.last_number
 
     def pauses(self):
         return [pause for pause in self.all_pauses if pause.ends_at > self.time]
 
     def _read(self, calls):
-        calls = [copy_of(call) for call in calls]
+        calls = [call.copy() for call in calls]
         self.calls_read += len(calls)
         return calls
 
@@ -42,15 +44,16 @@ class Memory:
         )
 
     def twins(self, keys):
-        return self._read(c for c in self.stored.values() if c.twin in keys)
+        return self._read(c for c in self.stored.values() if c.origin.twin in keys)
 
-    def backlog(self, lane, limit):
-        calls = sorted((c for c in self.stored.values() if c.lane == lane), key=lambda c: c.turn)
-        return self._read(calls[:limit])
+    def backlog(self, key, limit):
+        calls = (c for c in self.stored.values() if getattr(c.state, "backlog", None) == key)
+        return self._read(sorted(calls, key=lambda c: c.place.sequence)[:limit])
 
     def longest_deferred(self, task, limit):
         waiting = [c for c in self.stored.values() if c.task == task and c.in_streak]
-        return sorted(((c.id, c.deferred_since) for c in waiting), key=lambda row: row[1])[:limit]
+        rows = ((c.id, c.wait.deferred_since) for c in waiting)
+        return sorted(rows, key=lambda row: row[1])[:limit]
 
     def streaks(self, tasks):
         return [copy(self.streak_rows[task]) for task in tasks if task in self.streak_rows]
@@ -64,24 +67,26 @@ class Memory:
 
     def results(self, call_id):
         own = [run for run in self.runs if run.call.id == call_id]
-        return [PastRun(run.call.turn, run.result, run.call.token) for run in own]
+        return [PastRun(run.call.hold.fence, run.result, run.call.token) for run in own]
 
     def twin_succeeded(self, task, twin, started_after):
         return any(
-            (run.call.twin, run.result) == (twin, Result.SUCCEEDED)
-            and run.call.started_at > started_after
+            (run.call.origin.twin, run.result) == (twin, Result.SUCCEEDED)
+            and run.call.hold.started_at > started_after
             for run in self.runs
         )
 
-    def commit(self, decision):
-        self.turn = decision.turn
-        for call_id in decision.stored_calls:
-            del self.stored[call_id]
-        self.stored.update({call.id: copy_of(call) for call in decision.calls.values()})
-        self.streak_rows = {k: v for k, v in (self.streak_rows | decision.streaks).items() if v}
-        self.job_states = {k: v for k, v in (self.job_states | decision.job_states).items() if v}
-        self.runs += decision.runs
-        self.ended_streaks += decision.ended_streaks
+    def commit(self, changes):
+        self.last_number = changes.counter
+        for before, after in changes.calls:
+            if after:
+                self.stored[after.id] = after.copy()
+            else:
+                del self.stored[before.id]
+        self.streak_rows = {k: v for k, v in (self.streak_rows | changes.streaks).items() if v}
+        self.job_states = {k: v for k, v in (self.job_states | changes.job_states).items() if v}
+        self.runs += changes.runs
+        self.ended_streaks += changes.ended_streaks
 
 
 class World:
@@ -101,32 +106,28 @@ class World:
         return [call for call in self.memory.stored.values() if call.stage in stages]
 
     def decide(self, work):
-        decision = Decision(self.memory, self.slots, lambda app: True)
-        value = work(decision)
-        conclude(decision)
-        self.memory.commit(decision)
-        for call in decision.outbox:
+        value, changes, effects = settling.decide(work, self.memory, self.slots, lambda app: True)
+        self.memory.commit(changes)
+        for call in effects.outbox:
             if call.stage == Stage.DROPPED:
-                self.dropped[call.id] = call.reason
+                self.dropped[call.id] = call.state.cause
                 del self.memory.stored[call.id]
             else:
-                self.wakes.append((copy_of(call), self.now))
+                self.wakes.append((call.copy(), self.now))
         return value
 
-    def send(self, task, leases, *, max_wait=600, tick=False, ttl=1e9, expires_in=None, **fields):
+    def send(self, task, leases, *, max_wait=600, tick=False, ttl=1e9, expires_in=None, queue=""):
         number = next(self._ids)
+        twin = f"{task}{sorted(leases)}" if tick else ""
         call = Call(
             id=f"job{number}:0",
-            task_id=f"id{number}",
             task=task,
-            lease_set=tuple(sorted(leases)),
-            max_wait=max_wait,
-            max_hold=3600,
-            lease_ttl=ttl,
             kind=Kind.TICK if tick else Kind.CALL,
-            twin=f"{task}{sorted(leases)}" if tick else "",
+            options=Options(max_wait=max_wait, lease_ttl=ttl),
+            lease_set=tuple(sorted(leases)),
+            token="",
+            origin=Origin(task_id=f"id{number}", queue=queue, twin=twin),
             expires_at=expires_in and self.now + expires_in,
-            **fields,
         )
         self._arrive(call, None)
         return call
@@ -142,7 +143,7 @@ class World:
     def finish(self, call, result=Result.SUCCEEDED, **ending):
         self.decide(
             lambda decision: endings.end_run(
-                decision, decision.call(call.id), endings.Ending(result, **ending)
+                decision, decision.calls.get(call.id), endings.Ending(result, **ending)
             )
         )
 
@@ -159,21 +160,23 @@ class World:
             due = [
                 call.id
                 for call in self.memory.stored.values()
-                if reached(call.due_at, self.now) or reached(call.wake_at, self.now)
+                if reached(call.due_at, self.now) or reached(call.wake.wake_at, self.now)
             ]
             if not due:
                 return
             self.decide(
-                lambda decision, due=due: [decision.touch(decision.call(i)) for i in due[:3]]
+                lambda decision, due=due: [
+                    decision.calls.touch(decision.calls.get(i)) for i in due[:3]
+                ]
             )
         raise AssertionError("The sweep does not come to an end.")
 
     def _arrive(self, call, woken_at):
-        runner = copy_of(call)
-        runner.token = f"token{next(self._ids)}"
-        arrival = Arrival(call=runner, woken_at=woken_at, redelivered=woken_at is None)
+        delivery = Delivery(digest(call.id, woken_at)[:16], woken_at)
+        runner = replace(call, token=f"{delivery.key}{next(self._ids)}", wake=Wake(), state=New())
+        arrival = Arrival(call=runner, process=Process("host", 1), delivery=delivery)
         verdict = self.decide(lambda decision: arrive(decision, arrival))
         if isinstance(verdict, Started):
-            self.starts.append(copy_of(verdict.call))
+            self.starts.append(verdict.call.copy())
         elif getattr(verdict, "why", None):
             self.dropped[call.id] = verdict.why

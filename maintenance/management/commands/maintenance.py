@@ -18,6 +18,8 @@ from maintenance.commands.forget import Forget
 from maintenance.commands.pausing import PauseWork, ResumeWork
 from maintenance.commands.release import Release
 from maintenance.commands.report import ShowReport
+from maintenance.commands.requeue import Requeue
+from maintenance.commands.restored import RestoredCalls
 from maintenance.commands.run import Run
 from maintenance.commands.status import ShowStatus
 from maintenance.commands.sweep import Sweep
@@ -28,7 +30,8 @@ from maintenance.values import first_line
 _SUBCOMMANDS = {
     subcommand.name: subcommand
     for subcommand in (
-        ShowStatus, Why, Check, ShowReport, PauseWork, ResumeWork, Release, Forget, Sweep, Run,
+        ShowStatus, Why, Check, ShowReport, PauseWork, ResumeWork, Release, Forget,
+        Requeue, RestoredCalls, Sweep, Run,
     )
 }  # fmt: skip
 _BROKEN_PIPE = 141

@@ -21,6 +21,13 @@ def record(event, **fields):
     Witness(site_directory() / "witness.jsonl").record(event, **fields)
 
 
+def arriving_message():
+    """In a `task_prerun` handler. The request itself does not show that a message is a wake."""
+    from maintenance.celery.task import _arriving
+
+    return _arriving.get()
+
+
 def gate_is_open(name):
     return (site_directory() / "gates" / name).exists()
 

@@ -17,7 +17,7 @@ from maintenance.store import schedules as stored
 
 
 def start() -> None:
-    if timed := [spec for spec in local_specs()[0] if spec.stale_after]:
+    if timed := [spec for spec in local_specs()[0] if spec.options.stale_after]:
         registered = stored.registered_tasks()
         if new := [spec for spec in timed if spec.name not in registered]:
             registry.register(new)

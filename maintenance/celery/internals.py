@@ -1,0 +1,82 @@
+"""Everything that reaches past Celery's documented interfaces. Each assumption has a test."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from billiard.einfo import ExceptionInfo
+from celery import Celery, _state, states
+from celery.app import trace
+from celery.app.task import Context
+from celery.exceptions import Ignore
+from celery.worker import state as worker_state
+from kombu.utils.imports import symbol_by_name
+
+Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
+#: The headers that Celery itself gives a message.
+CELERY_HEADERS = frozenset(
+    {*vars(Context), "lang", "task", "argsrepr", "kwargsrepr", "compression", "redelivered"}
+) - {"headers"}
+
+
+def active_apps() -> list[Celery]:
+    return list(_state._get_active_apps())  # type: ignore[attr-defined]
+
+
+def registered_tasks(app: Celery) -> dict[str, Any]:
+    """Unlike `app.tasks`, this does not finalize the app."""
+    return app._tasks  # type: ignore[attr-defined,no-any-return]
+
+
+def on_every_finalize(callback: Callable[[Celery], None]) -> None:
+    """For every app, present or future. This is how `shared_task` reaches them."""
+    _state.connect_on_app_finalize(callback)
+
+
+def revoked_ids() -> Collection[str]:
+    """What this worker has been told to revoke."""
+    return worker_state.revoked._data.keys()  # type: ignore[attr-defined,no-any-return]
+
+
+def result_meta(backend: Any, result: object, state: str, request: Context) -> dict[str, Any]:
+    """The record that a key-value backend would store."""
+    return {**backend._get_result_meta(result, state, None, request), "task_id": request.id}
+
+
+class WrapsTracer:
+    """Lets a task class act before a worker sends `task_prerun`, and after `task_postrun`."""
+
+    def _around_tracer(self, tracer: Tracer, *call: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def __trace__(self) -> Tracer | None:
+        tracer = vars(self).get("_tracer")
+        return tracer and (lambda *call: self._around_tracer(tracer, *call))
+
+    @__trace__.setter
+    def __trace__(self, tracer: Tracer | None) -> None:
+        vars(self)["_tracer"] = tracer
+
+
+def ignored() -> Any:
+    """What a tracer returns to have the message acknowledged and nothing else done."""
+    try:
+        raise Ignore
+    except Ignore as ignore:
+        info = trace.TraceInfo(states.IGNORED, ignore)
+        return trace.trace_ok_t(ExceptionInfo(internal=True), info, 0.0, None)
+
+
+def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:
+    """A worker discards a revoked message without a word if `take_over(message)` is true."""
+
+    class Request(symbol_by_name(task.Request)):  # type: ignore[misc]
+        def _announce_revoked(self, reason: str, terminated: bool, *args: Any) -> None:
+            if terminated or not take_over(self.message):
+                super()._announce_revoked(reason, terminated, *args)
+                return
+            worker_state.task_ready(self)
+            self.acknowledge()
+            self._already_revoked = True
+
+    task.Request = Request

@@ -1,0 +1,133 @@
+"""A call: one message's attempt at a task, or one `hold()` block, from its arrival to its end."""
+
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from .options import Options
+from .stages import TRANSITIONS, New, Queued, Running, Stage, State
+
+
+class Kind(StrEnum):
+    CALL = "call"
+    TICK = "tick"  # sent by beat
+    INLINE = "inline"  # a direct call or a hold() block: it has no message to park
+
+
+class Origin(NamedTuple):
+    """What Celery's message says about the call. All empty for an inline call."""
+
+    task_id: str = ""
+    app: str = ""
+    queue: str = ""
+    schedule: str = ""  # the PeriodicTask that sent a tick
+    twin: str = ""  # equal for calls that may replace or merge into each other
+
+
+class Nesting(NamedTuple):
+    """What an inline call inherits from the code or program around it."""
+
+    outer_leases: tuple[str, ...] = ()  # held already
+    own_pauses: tuple[str, ...] = ()  # tokens of the pauses that were made for its sake
+
+
+class Wait(NamedTuple):
+    deferred_since: float  # its first deferral
+    waiting_since: float  # since it last had a turn
+
+
+class Wake(NamedTuple):
+    """When the call's message is next sent to a worker."""
+
+    wake_at: float | None = None
+    wakes: int = 0  # sent in this stage
+    grant_seconds: float = 0  # how long a wake is expected to take at most
+    quiet_until: float | None = None  # no wake before its DEFERRED state has been stored
+
+
+class Place(NamedTuple):
+    joined_at: float
+    sequence: int
+
+
+_NO_ORIGIN, _NOT_NESTED, _NO_WAKE, _NEW = Origin(), Nesting(), Wake(), New()
+
+
+@dataclass(slots=True)
+class Call:
+    id: str  # "<cursor key>:<attempt>"
+    task: str
+    kind: Kind
+    options: Options
+    lease_set: tuple[str, ...]
+    token: str  # made by the process that parked it, or that holds its leases
+    origin: Origin = _NO_ORIGIN
+    nesting: Nesting = _NOT_NESTED
+    has_message: bool = False  # its message is stored
+    expires_at: float | None = None
+    yielded: bool = False  # part of its work is done
+    wait: Wait | None = None  # None until it is deferred
+    wake: Wake = _NO_WAKE
+    due_at: float | None = None  # when a sweeper must next look at it
+    state: State = _NEW
+
+    def copy(self) -> "Call":
+        # Several times faster than copy.copy(), and every call that is read passes through here.
+        return Call(*_values_of(self))
+
+    def enter(self, state: State) -> None:
+        if type(state) is not type(self.state) and type(state) not in TRANSITIONS[type(self.state)]:
+            raise AssertionError(f"A call cannot go from {self.stage} to {state.stage}.")
+        self.state = state
+
+    def amend(self, **changes: Any) -> None:
+        """Change fields of the present stage."""
+        self.state = replace(self.state, **changes)
+
+    @property
+    def stage(self) -> Stage:
+        return self.state.stage
+
+    @property
+    def hold(self) -> Running:
+        if not isinstance(self.state, Running):
+            raise AttributeError(f"A {self.stage} call has no hold.")
+        return self.state
+
+    @property
+    def place(self) -> Place:
+        if not isinstance(self.state, Queued):
+            raise AttributeError(f"A {self.stage} call has no place in the queue.")
+        return Place(self.state.joined_at, self.state.sequence)
+
+    @property
+    def deadline(self) -> float:
+        return self.place.joined_at + self.options.max_wait
+
+    @property
+    def leases(self) -> tuple[str, ...]:
+        """The leases it has to take."""
+        outer = self.nesting.outer_leases
+        return tuple(x for x in self.lease_set if x not in outer) if outer else self.lease_set
+
+    @property
+    def cursor_key(self) -> str:
+        """Shared by a call and its retries."""
+        return self.id.partition(":")[0]
+
+    @property
+    def twin_keys(self) -> tuple[str, ...]:
+        """The twin key, and for a named schedule also its half that ignores arguments and queue."""
+        twin = self.origin.twin
+        return (twin, twin[: len(twin) // 2]) if self.origin.schedule else (twin,)
+
+    @property
+    def in_streak(self) -> bool:
+        return self.wait is not None and isinstance(self.state, Queued)
+
+    def hold_expired(self, now: float) -> bool:
+        return isinstance(self.state, Running) and self.state.held_until <= now
+
+
+_values_of = attrgetter(*(field.name for field in fields(Call)))

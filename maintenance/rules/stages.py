@@ -1,0 +1,148 @@
+"""The stages of a call, each with only its own fields, and the moves allowed between them.
+
+Times are seconds since the epoch, on the database's clock. A field's name is also its column's.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import ClassVar
+
+
+class Stage(StrEnum):
+    NEW = "new"
+    READY = "ready"
+    BACKLOG = "backlog"
+    GRANTED = "granted"
+    LAPSED = "lapsed"
+    ASLEEP = "asleep"
+    EXPIRED = "expired"
+    RESTORED = "restored"
+    STANDBY = "standby"
+    RUNNING = "running"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    stage: ClassVar[Stage]
+
+
+@dataclass(frozen=True, slots=True)
+class New(State):
+    """Has just arrived. It is never stored."""
+
+    stage = Stage.NEW
+
+
+@dataclass(frozen=True, slots=True)
+class Queued(State):
+    """Any stage in which a call has a place in the queue."""
+
+    joined_at: float
+    sequence: int  # orders calls with equal deadlines
+
+
+@dataclass(frozen=True, slots=True)
+class Ready(Queued):
+    """Competes for each of its leases."""
+
+    stage = Stage.READY
+
+
+@dataclass(frozen=True, slots=True)
+class Backlogged(Queued):
+    """Behind so many calls of its own task that no decision needs to read it."""
+
+    stage = Stage.BACKLOG
+    backlog: str
+
+
+@dataclass(frozen=True, slots=True)
+class Granted(Queued):
+    """Its leases are kept for it while its wake is on the way."""
+
+    stage = Stage.GRANTED
+    granted_until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Lapsed(Queued):
+    """Its wake did not arrive in time. It blocks nobody until one does."""
+
+    stage = Stage.LAPSED
+
+
+@dataclass(frozen=True, slots=True)
+class Asleep(Queued):
+    """May not start before a set time."""
+
+    stage = Stage.ASLEEP
+    asleep_until: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Expired(Queued):
+    """Keeps the place of an expired tick for the schedule's next one."""
+
+    stage = Stage.EXPIRED
+
+
+@dataclass(frozen=True, slots=True)
+class Restored(Queued):
+    """Came back with a backup, so it may have run since. An operator has to decide."""
+
+    stage = Stage.RESTORED
+
+
+@dataclass(frozen=True, slots=True)
+class Standby(State):
+    """A tick that runs only if its running twin does not succeed."""
+
+    stage = Stage.STANDBY
+
+
+@dataclass(frozen=True, slots=True)
+class Running(State):
+    """Holds its leases."""
+
+    stage = Stage.RUNNING
+    fence: int
+    host: str
+    pid: int
+    worker: str  # the id of the worker that watches this process, if one does
+    started_at: float
+    held_until: float
+    checkpoint_at: float | None = None
+    rerun: bool = False  # its message was delivered again, so a lost hold is repeated
+    has_standby: bool = False
+    from_backup: bool = False  # the row was restored, so the run has probably ended long ago
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped(State):
+    """Will never run. It is kept until Celery has been told."""
+
+    stage = Stage.DROPPED
+    cause: str
+
+
+#: Where a call may go from each stage. It may also leave from any, by being deleted.
+TRANSITIONS: dict[type[State], tuple[type[State], ...]] = {
+    # A tick that replaces its twin takes over the twin's stage.
+    New: (Ready, Backlogged, Granted, Asleep, Expired, Standby),
+    Ready: (Backlogged, Granted, Lapsed, Asleep, Restored, Dropped),
+    Backlogged: (Ready, Asleep, Restored, Dropped),
+    Granted: (Running, Ready, Lapsed, Asleep, Restored, Dropped),
+    Lapsed: (Ready, Asleep, Restored, Dropped),
+    Asleep: (Ready, Restored, Dropped),
+    Expired: (),
+    Restored: (Ready, Dropped),
+    Standby: (Ready, Dropped),
+    Running: (Ready,),
+    Dropped: (),
+}
+
+#: In these stages a call is listed under each of its leases.
+CLAIMING = frozenset({Stage.READY, Stage.GRANTED, Stage.LAPSED, Stage.RUNNING})
+WAITING = frozenset(state.stage for state in TRANSITIONS if issubclass(state, Queued))
