@@ -72,9 +72,11 @@ def run_yielding(task: Any, /, *args: Any, **kwargs: Any) -> Resumed:
     """Run a task to its end, stepping aside at every checkpoint that allows it."""
     if not isinstance(task, LeasedTask):
         raise TypeError(f"{task!r} is not a guarded task.")
-    spec, lease_names = guard_of(task)
+    guard = guard_of(task)
     cursors: list[Any] = []
-    with guarded(spec, lease_names(args, kwargs)) as outer:
+    with guarded(
+        guard.spec, guard.lease_names(args, kwargs), job=guard.keyed_job(args, kwargs)
+    ) as outer:
         saved: list[str | None] = [None]
         while True:
             turn = _YieldingHold(outer, saved[-1])
@@ -97,6 +99,7 @@ class _YieldingHold(Hold):
     def __init__(self, outer: Hold, cursor: str | None) -> None:
         super().__init__(outer._call, outer.fence, outer=outer)
         self._cursor = cursor
+        self.fail = outer.fail  # type: ignore[method-assign]
 
     def _step_aside_if_due(self) -> None:
         raise StepAside

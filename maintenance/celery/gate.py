@@ -15,7 +15,7 @@ from celery.utils.time import rate
 from maintenance.conf import config
 from maintenance.exceptions import LeaseLost, LeaseLostError, StoreUnavailableError
 from maintenance.outcomes import DeferralOutcome, announce
-from maintenance.rules import twins
+from maintenance.rules import jobs, twins
 from maintenance.rules.arrivals import Arrival, Process, Started, Verdict, Waiting
 from maintenance.rules.calls import Call, Kind, Origin, Wake
 from maintenance.rules.endings import Ending
@@ -61,7 +61,7 @@ class Gate(Run):
     def __init__(self, task: Any, guard: Guard, incoming: IncomingMessage) -> None:
         super().__init__(guard.spec, message=incoming.stored, stopping=pool.is_stopping)
         self._task, self._request, self._incoming = task, task.request, incoming
-        self._lease_names = guard.lease_names
+        self._guard = guard
         self._keeps_result = results.is_kept(task, incoming.request)
         self._stores_deferred = self._keeps_result and config().deferred_state is not None
 
@@ -99,6 +99,7 @@ class Gate(Run):
             kind=Kind.TICK if incoming.is_tick else Kind.CALL,
             options=spec.options,
             lease_set=(),
+            job=jobs.of_leases(spec.name, ()),
             token=new_token(incoming.delivery.key),
             origin=Origin(storable(request.id), spec.app or "", incoming.queue, incoming.schedule),
         )
@@ -120,14 +121,22 @@ class Gate(Run):
             raise ValueError(
                 f"The message's `retries` must be a whole number from 0 to {_MOST_RETRIES:,}."
             )
-        call.lease_set, call.expires_at = self._lease_names(args, kwargs), incoming.expires_at
+        guard, sent = self._guard, custom_headers(incoming.message.headers)
+        # The job first, so that an error in the lease names is put down to it.
+        job = guard.keyed_job(args, kwargs)
+        if job is None and incoming.from_beat:
+            job = guard.scheduled_job(args, kwargs, sent)
+        call.job = job or call.job
+        call.lease_set, call.expires_at = guard.lease_names(args, kwargs), incoming.expires_at
+        if job is None:
+            call.job = jobs.of_leases(call.task, call.lease_set)
+            arrival.possible_job = guard.possible_job(args, kwargs, sent)
         # A wake waits for a rate limit's token like any message; a resent one spends another.
         if per_second := rate(self._task.rate_limit or ""):
             call.wake = Wake(grant_seconds=2 / per_second)
         if incoming.from_beat or arrival.merge:
-            sent = custom_headers(incoming.message.headers)
             headers = twins.identifying(sent, config().ignore_headers)
-            arguments = twins.bound_arguments(self._lease_names.signature, args, kwargs)
+            arguments = twins.bound_arguments(guard.lease.signature, args, kwargs)
             app = self._task.app.main
             twin = twins.twin_key(call.task, app, headers, call.origin.queue, arguments)
             call.origin = call.origin._replace(twin=twin)
@@ -159,7 +168,11 @@ class Gate(Run):
             raise Ignore
 
     def classify(self, error: BaseException | None) -> Ending:
-        return ending_of(error)._replace(quiet_seconds=self._quiet_seconds)
+        if isinstance(error, Ignore) and self._keeps_result and not self.hold._stored_failure:
+            with suppress(Exception):  # without the backend, an Ignore is just that
+                if results.has_failed(self._task.backend, self._request.id):
+                    self.hold._stored_failure = results.STORED_FAILURE
+        return super().classify(error)._replace(quiet_seconds=self._quiet_seconds)
 
     def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:
         if finished and finished.deferred:

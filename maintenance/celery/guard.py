@@ -1,21 +1,56 @@
 """A task's options, gathered from the settings and its decorator."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
 from maintenance.conf import Config, config
-from maintenance.rules.lease_names import LeaseNames
-from maintenance.rules.limits import checked_name
+from maintenance.rules import jobs, twins
+from maintenance.rules.jobs import Job
+from maintenance.rules.limits import checked_leases, checked_name
 from maintenance.rules.options import OPTION_NAMES
 from maintenance.rules.spec import Spec
+from maintenance.rules.templates import Templates
 
 from . import apps
+from .incoming import SCHEDULE_HEADER, TICK_HEADER
 
 
 class Guard(NamedTuple):
+    """What makes a call's leases and job out of its arguments."""
+
     spec: Spec
-    lease_names: LeaseNames
+    lease: Templates
+    key: Templates | None
+
+    def lease_names(self, args: Any, kwargs: Any) -> tuple[str, ...]:
+        return (
+            self.spec.leases if self.spec.fixed else checked_leases(self.lease.fill(args, kwargs))
+        )
+
+    def keyed_job(self, args: Any, kwargs: Any) -> Job | None:
+        if self.key is None:
+            return None
+        key = self.key.fill(args, kwargs)
+        if key is None:
+            raise TypeError("The `key` function returned None, which names no job.")
+        text = ", ".join(map(str, key)) if isinstance(key, tuple | list) else str(key)
+        return jobs.keyed(self.spec.name, checked_name(text, "key"))
+
+    def scheduled_job(self, args: Any, kwargs: Any, headers: Mapping[str, Any]) -> Job:
+        """The job of a schedule that sends these arguments and custom headers."""
+        own = twins.identifying(headers, config().ignore_headers)
+        schedule = str(own.pop(SCHEDULE_HEADER, ""))
+        own.pop(TICK_HEADER, None)
+        arguments = twins.bound_arguments(self.lease.signature, args, kwargs)
+        return jobs.scheduled(self.spec.name, arguments, own, schedule)
+
+    def possible_job(self, args: Any, kwargs: Any, headers: Mapping[str, Any]) -> str:
+        """For a call sent by hand: the id of its scheduled job, should that job exist."""
+        if self.key or not twins.is_plain((args, kwargs)):
+            return ""
+        return self.scheduled_job(args, kwargs, headers).id
 
 
 def guard_of(task: Any) -> Guard:
@@ -41,6 +76,9 @@ def _make(task: Any, settings: Config) -> Guard:
     }
     options = settings.defaults.given({**declared, **settings.tasks.get(name, {})})
     own_name = name.replace("{", "{{").replace("}", "}}")
-    names = LeaseNames(options.lease or (own_name,), task.run)
+    lease = Templates("lease", options.lease or (own_name,), task.run)
+    given = (options.key,) if isinstance(options.key, str) else options.key
+    key = Templates("key", given, task.run) if given else None
+    fixed = lease.fixed and checked_leases(lease.fixed)
     zone, app = apps.time_zone(task.app), apps.name_of(task.app)
-    return Guard(Spec.of(name, options, zone, fixed=names.fixed, app=app), names)
+    return Guard(Spec.of(name, options, zone, fixed=fixed, app=app), lease, key)

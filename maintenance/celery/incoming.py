@@ -9,8 +9,8 @@ from celery.utils.time import maybe_iso8601
 from kombu.utils import json
 
 from maintenance.rules.arrivals import MESSAGE_KEY_LENGTH, Delivery
+from maintenance.rules.digests import digest
 from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
-from maintenance.rules.records import digest
 from maintenance.store.transactions import StoredMessage
 
 from . import messages, routing

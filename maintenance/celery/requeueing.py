@@ -8,7 +8,7 @@ from celery import Celery
 
 from maintenance.exceptions import OperationError
 from maintenance.rules.calls import Call
-from maintenance.rules.records import digest
+from maintenance.rules.digests import digest
 from maintenance.store import outbox
 
 from . import apps, messages

@@ -13,6 +13,9 @@ from maintenance.outcomes import DeferralOutcome
 
 from .internals import result_meta
 
+#: The failure of a run that stores the state itself, and raises `Ignore` to keep it.
+STORED_FAILURE = "stored FAILURE"
+
 
 def is_kept(task: Any, request: Mapping[str, Any]) -> bool:
     """Whether Celery stores the states of this call. `task` may be an app, for an unknown task."""
@@ -50,6 +53,10 @@ def mark_dropped(task: Any, request: Context, why: str) -> None:
             call_errbacks=False,
             state=states.REVOKED,
         )
+
+
+def has_failed(backend: Any, task_id: str) -> bool:
+    return _state(backend, task_id) == states.FAILURE
 
 
 def is_revoked(backend: Any, task_id: str) -> bool:

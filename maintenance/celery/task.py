@@ -3,13 +3,14 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from celery import Task
+from celery import Task, states
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import Ignore
 
+from maintenance.runtime.hold import active
 from maintenance.runtime.inline import guarded
 
-from . import internals, revocation
+from . import internals, results, revocation
 from .gate import Gate, is_spare
 from .guard import guard_of
 from .incoming import IncomingMessage
@@ -68,8 +69,24 @@ class LeasedTask(internals.WrapsTracer, _Base):
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
         leases, wait = guard.lease_names(args, kwargs), guard.spec.options.direct_wait
-        with guarded(guard.spec, leases, wait, stand_in=stand_in):
+        job, possible = (
+            guard.keyed_job(args, kwargs),
+            guard.possible_job(args, kwargs, request.headers or {}),
+        )
+        with guarded(guard.spec, leases, wait, job=job, possible_job=possible, stand_in=stand_in):
             return body()
+
+    def update_state(
+        self, task_id: Any = None, state: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        super().update_state(task_id, state, *args, **kwargs)
+        # Noted here too, because not every backend can be asked afterwards.
+        if (
+            state == states.FAILURE
+            and task_id in (None, self.request.id)
+            and (hold := active.get())
+        ):
+            hold._stored_failure = results.STORED_FAILURE
 
     def push_request(self, *args: Any, **kwargs: Any) -> None:
         # As Celery does from 5.5. On 5.4, `Task.__call__` would hide the request from the body.

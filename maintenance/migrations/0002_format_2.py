@@ -5,8 +5,10 @@ from typing import Any
 
 from django.db import migrations, models
 from django.db.models import F
+from django.db.models.functions import Coalesce
 
 from maintenance.models.base import NameField
+from maintenance.rules.digests import digest
 
 _QUEUED = ("ready", "backlog", "granted", "lapsed", "asleep", "expired")
 _HOLD = (
@@ -42,6 +44,16 @@ _OPTIONS = {
 }
 
 
+def _add(model: str, **fields: Any) -> list[migrations.AddField]:
+    """Columns that take no NULL. A default is only for the rows that exist."""
+    return [migrations.AddField(model, n, f, preserve_default=False) for n, f in fields.items()]
+
+
+def _table(name: str, /, **fields: Any) -> migrations.CreateModel:
+    options = {"abstract": False, "default_permissions": ()}
+    return migrations.CreateModel(name, list(fields.items()), options)
+
+
 def _rows(apps: Any, editor: Any, model: str) -> Any:
     return apps.get_model("maintenance", model).objects.using(editor.connection.alias)
 
@@ -53,6 +65,14 @@ def convert_calls(apps: Any, editor: Any) -> None:
     for values in list(calls.values(*_OPTIONS).distinct()):
         options = {new: values[old] or "" for old, new in _OPTIONS.items()}
         calls.filter(**values).update(options=json.dumps(options))
+
+    for task, lease_set in list(calls.values_list("task", "lease_set").distinct()):
+        job_id = digest(task, *json.loads(lease_set))
+        calls.filter(task=task, lease_set=lease_set).update(job_id=job_id)
+    calls.update(arrived_at=Coalesce("deferred_since", "joined_at", 0.0))
+    _rows(apps, editor, "JobState").update(
+        seen_at=Coalesce("failed_at", "refused_since", "succeeded_at", 0.0)
+    )
 
     running = calls.filter(stage="running")
     for name, default in {
@@ -136,6 +156,49 @@ class Migration(migrations.Migration):
         migrations.AddField("call", "cause", NameField(max_length=255, null=True)),
         migrations.AddField("call", "fence", models.BigIntegerField(null=True)),
         migrations.AddField("call", "from_backup", models.BooleanField(null=True)),
+        *_add(
+            "call",
+            job_id=models.CharField(max_length=32, default=""),
+            job_kind=models.CharField(max_length=16, default="leases"),
+            job_name=NameField(default=""),
+            arrived_at=models.FloatField(default=0),
+            failure=NameField(default=""),
+        ),
+        *_add(
+            "run",
+            job_id=models.CharField(max_length=32, default=""),
+            job_name=NameField(default=""),
+        ),
+        migrations.AddField("run", "arrived_at", models.FloatField(null=True)),
+        *_add(
+            "jobstate",
+            kind=models.CharField(max_length=16, default="format-1"),
+            name=NameField(default=""),
+        ),
+        migrations.AddField("jobstate", "seen_at", models.FloatField(default=0)),
+        migrations.AddField("jobstate", "retrying_since", models.FloatField(null=True)),
+        migrations.AddIndex(
+            "jobstate", models.Index(fields=["task", "kind"], name="maintenance_jobstate_kind")
+        ),
+        _table(
+            "Failure",
+            id=models.CharField(max_length=32, primary_key=True, serialize=False),
+            kind=models.CharField(max_length=16),
+            name=NameField(),
+            task=NameField(),
+            lease_set=models.TextField(),
+            failed_at=models.FloatField(),
+            failure=NameField(),
+        ),
+        _table(
+            "DroppedTick",
+            id=models.BigAutoField(
+                auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+            ),
+            task=NameField(),
+            dropped_at=models.FloatField(db_index=True),
+            replaced=models.BooleanField(),
+        ),
         migrations.RunPython(
             convert_calls, migrations.RunPython.noop, hints={"model_name": "call"}
         ),

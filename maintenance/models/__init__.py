@@ -1,7 +1,7 @@
 """`Deferral` is public. The other tables belong to `maintenance.store`."""
 
-from .alerts import Alarm, Notice
-from .history import Action, PastStreak, Run
+from .alerts import Alarm, Failure, Notice
+from .history import Action, DroppedTick, PastStreak, Run
 from .queue import Call, Claim, Cursor, Installation, Lease, Lock, Message, Pause
 from .tasks import Deferral, JobState, PeriodicStep, Schedule, Task
 
@@ -12,6 +12,8 @@ __all__ = [
     "Claim",
     "Cursor",
     "Deferral",
+    "DroppedTick",
+    "Failure",
     "Installation",
     "JobState",
     "Lease",

@@ -16,6 +16,18 @@ class Alarm(Table):
     calm_seconds = models.FloatField()
 
 
+class Failure(Table):
+    """A job's latest failure for good, until a review has seen it. A success does not delete it."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    kind = models.CharField(max_length=16)
+    name = NameField()
+    task = NameField()
+    lease_set = models.TextField()
+    failed_at = models.FloatField()
+    failure = NameField()
+
+
 class Notice(Table):
     """One alert that one `NOTIFY` target has yet to receive."""
 

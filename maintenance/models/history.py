@@ -15,6 +15,9 @@ class Run(Table):
     task_id = NameField()
     twin = models.CharField(max_length=32)
     token = models.CharField(max_length=32, null=True)
+    job_id = models.CharField(max_length=32)  # empty in runs from before format 2
+    job_name = NameField()
+    arrived_at = models.FloatField(null=True)
     fence = models.BigIntegerField()
     waiting_since = models.FloatField(null=True)
     started_at = models.FloatField()
@@ -53,6 +56,14 @@ class PastStreak(Table):
             models.Index(fields=["task", "ended_at"], name="maintenance_streak_task"),
             models.Index(fields=["ended_at"], name="maintenance_streak_ended"),
         )
+
+
+class DroppedTick(Table):
+    """A tick that never ran."""
+
+    task = NameField()
+    dropped_at = models.FloatField(db_index=True)
+    replaced = models.BooleanField()
 
 
 class Action(Table):

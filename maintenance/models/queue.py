@@ -33,6 +33,13 @@ class Call(Table):
     expires_at = models.FloatField(null=True)
     yielded = models.BooleanField()
     due_at = models.FloatField(null=True)
+    arrived_at = models.FloatField()
+    failure = NameField()
+
+    # Job
+    job_id = models.CharField(max_length=32)
+    job_kind = models.CharField(max_length=16)
+    job_name = NameField()
 
     # Origin
     task_id = NameField()

@@ -58,19 +58,24 @@ class Deferral(Table):
 
 
 class JobState(Table):
-    """The stored form of `rules.records.JobState`. A healthy lease set usually has no row."""
+    """The stored form of `rules.records.JobState`."""
 
     id = models.CharField(primary_key=True, max_length=32)
+    kind = models.CharField(max_length=16)
+    name = NameField()
     task = NameField()
     lease_set = models.TextField()
+    seen_at = models.FloatField(default=0)
     succeeded_at = models.FloatField(null=True)
     failed_at = models.FloatField(null=True)
     failure = NameField()
+    retrying_since = models.FloatField(null=True)
     refused_since = models.FloatField(null=True)
 
     class Meta(Table.Meta):
         indexes = (
             models.Index(fields=["task", "refused_since"], name="maintenance_jobstate_task"),
+            models.Index(fields=["task", "kind"], name="maintenance_jobstate_kind"),
         )
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import backlog, streaks
+from . import backlog, job_states, streaks
 from .calls import Call, Kind, Wake
 from .decision import Decision, Source
-from .endings import drop, give_up, join, keep_quiet, lose
+from .digests import digest
+from .endings import REPLACED, drop, give_up, join, keep_quiet, lose, note_dropped
 from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, sent_back_by
-from .records import EXPIRED, Block, Reason, Result, Streak, digest
+from .records import EXPIRED, Block, Reason, Result, Streak
 from .settling import settle
 from .stages import WAITING, Asleep, Backlogged, Granted, Ready, Running, Stage, Standby
 
@@ -45,11 +46,13 @@ class Delivery(NamedTuple):
         return self.woken_at is None or (self.again and self.made(token))
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Arrival:
     call: Call
     process: Process
     delivery: Delivery = Delivery()  # noqa: RUF009
+    #: For a call sent by hand: the id of the scheduled job that it belongs to, if that exists.
+    possible_job: str = ""
     may_wait: bool = True
     patience: float | None = None  # an inline waiter counts as dead after this long in silence
     merge: bool = False
@@ -88,8 +91,17 @@ def is_copy(source: Source, known: Call | None, call_id: str, delivery: Delivery
     return known.stage in (Stage.DROPPED, Stage.STANDBY, Stage.RESTORED) and not delivery.distinct
 
 
+def identified(decision: Decision, arrival: Arrival) -> Call:
+    """A copy of the arriving call, with its job settled."""
+    call = arrival.call.copy()
+    call.arrived_at = decision.now
+    if arrival.possible_job and (scheduled := decision.source.job_state(arrival.possible_job)):
+        call.job = scheduled.job
+    return call
+
+
 def arrive(decision: Decision, arrival: Arrival) -> Verdict:
-    new, delivery = arrival.call.copy(), arrival.delivery
+    new, delivery = identified(decision, arrival), arrival.delivery
     decision.calls.load(new.leases)
     known = decision.calls.get(new.id)
     if known and _is_another_call(known, delivery):
@@ -110,7 +122,7 @@ def arrive(decision: Decision, arrival: Arrival) -> Verdict:
     if known.stage not in WAITING:
         return Skipped(None)
     streaks.repeat_announcement(decision, known, new.token)
-    return _return(decision, arrival, known)
+    return _return(decision, arrival, known, new)
 
 
 def _is_another_call(known: Call, delivery: Delivery) -> bool:
@@ -120,15 +132,15 @@ def _is_another_call(known: Call, delivery: Delivery) -> bool:
 
 def _join(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
     tick = call.kind == Kind.TICK
-    if tick and call.options.min_interval:
-        started_after = decision.now - call.options.min_interval
-        if decision.source.twin_succeeded(call.task, call.origin.twin, started_after):
-            return Skipped("not needed: its twin ran within min_interval")
+    job_states.note_arrival(decision, call)
+    if tick and _too_soon(decision, call):
+        note_dropped(decision, call)
+        return Skipped("not needed: its twin ran within min_interval")
     if tick or arrival.merge:
         twins = _living_twins(decision, call)
         if waiting := _twin_to_join(call, twins):
-            for twin in twins:
-                if tick and twin.stage == Stage.EXPIRED and twin is not waiting:
+            for twin in twins if tick else ():
+                if twin.stage == Stage.EXPIRED and twin is not waiting:
                     decision.calls.remove(twin)
             if tick and not waiting.yielded:
                 _replace(decision, waiting, call)
@@ -143,6 +155,14 @@ def _join(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
     return verdict
 
 
+def _too_soon(decision: Decision, tick: Call) -> bool:
+    """Counted from the twin's arrival: from its start, a wait would cost the next period's tick."""
+    if not tick.options.min_interval:
+        return False
+    arrived_after = decision.now - tick.options.min_interval
+    return decision.source.twin_succeeded(tick.task, tick.origin.twin, arrived_after)
+
+
 def _check_limit(decision: Decision, task: str) -> None:
     if decision.streaks.waiting_count(task) > WAITING_CALLS_PER_TASK:
         raise LimitError(
@@ -151,14 +171,14 @@ def _check_limit(decision: Decision, task: str) -> None:
         )
 
 
-def _return(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
+def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> Verdict:
     """A wake, a repeated message or an inline waiter's poll, for a call that waits."""
-    calls, current = decision.calls, arrival.call
+    calls = decision.calls
     came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
     if (woken_at := arrival.delivery.woken_at) is not None:
         _learn_delay(call, decision.now - woken_at, current.wake.grant_seconds)
     # A deploy may have changed the task since the call was parked. The present code decides.
-    call.options = current.options
+    call.options, call.job = current.options, current.job
     moved = call.lease_set != current.lease_set
     if moved:
         calls.touch(call.copy())  # its former leases may be free now
@@ -258,7 +278,7 @@ def _replace(decision: Decision, old: Call, tick: Call) -> None:
         same_leases and isinstance(old.state, Granted | Backlogged)
     )
     decision.calls.move(tick, old.state if keeps_stage else Ready(*old.place))
-    drop(decision, old, f"replaced by {tick.origin.task_id}")
+    drop(decision, old, f"{REPLACED}{tick.origin.task_id}")
 
 
 def _merge(decision: Decision, call: Call, twin: Call) -> Verdict:
@@ -268,13 +288,14 @@ def _merge(decision: Decision, call: Call, twin: Call) -> Verdict:
     block = settle(decision).get(twin.id)
     if twin.in_streak and twin.stage != Stage.GRANTED:
         streaks.defer(decision, twin, block or _known_block(decision, twin))
+    note_dropped(decision, call)
     return Skipped(f"merged into {twin.origin.task_id}")
 
 
 def _stand_by(decision: Decision, tick: Call, running: list[Call], twins: list[Call]) -> Verdict:
     for earlier in twins:
         if earlier.stage == Stage.STANDBY:
-            drop(decision, earlier, f"replaced by {tick.origin.task_id}")
+            drop(decision, earlier, f"{REPLACED}{tick.origin.task_id}")
     for twin in running:
         twin.amend(has_standby=True)
     tick.has_message = True

@@ -7,7 +7,8 @@ first-in, first-out backlog that decisions do not read.
 
 from .calls import Call, Kind
 from .decision import Decision
-from .records import Scope, digest
+from .digests import digest
+from .records import Scope
 from .stages import Backlogged, Queued, Ready, Stage
 
 

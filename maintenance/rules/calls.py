@@ -5,6 +5,7 @@ from enum import StrEnum
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from .jobs import Job
 from .options import Options
 from .stages import TRANSITIONS, New, Queued, Running, Stage, State
 
@@ -62,11 +63,14 @@ class Call:
     options: Options
     lease_set: tuple[str, ...]
     token: str  # made by the process that parked it, or that holds its leases
+    job: Job
+    arrived_at: float = 0
     origin: Origin = _NO_ORIGIN
     nesting: Nesting = _NOT_NESTED
     has_message: bool = False  # its message is stored
     expires_at: float | None = None
     yielded: bool = False  # part of its work is done
+    failure: str = ""  # what an earlier part of its work reported, before it stepped aside
     wait: Wait | None = None  # None until it is deferred
     wake: Wake = _NO_WAKE
     due_at: float | None = None  # when a sweeper must next look at it

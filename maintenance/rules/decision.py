@@ -7,11 +7,10 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from .calls import Call, Wake
+from .jobs import JobKind
 from .queue import Slots
-from .records import EndedStreak, JobState, PastRun, Pause, Run, Streak
+from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
 from .stages import CLAIMING, Lapsed, State
-
-JobKey = tuple[str, tuple[str, ...]]  # a task and a lease set
 
 
 class Source(Protocol):
@@ -27,14 +26,26 @@ class Source(Protocol):
     def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
     def refusals(self, task: str, limit: int) -> Iterable[JobState]: ...
-    def job_state(self, task: str, lease_set: tuple[str, ...]) -> JobState | None: ...
+    def job_state(self, job_id: str) -> JobState | None: ...
     def results(self, call_id: str) -> Sequence[PastRun]: ...  # oldest first
-    def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool: ...
+    def twin_succeeded(self, task: str, twin: str, arrived_after: float) -> bool: ...
 
 
 class CallChange(NamedTuple):
     before: Call | None  # None for a new call
     after: Call | None  # None for a deleted one
+
+
+class Clearing(NamedTuple):
+    """Deletes the stored states of a task's jobs of these kinds, or just one of them."""
+
+    task: str
+    kinds: tuple[JobKind, ...]
+    job_id: str = ""
+
+    def covers(self, state: JobState) -> bool:
+        job = state.job
+        return state.task == self.task and job.kind in self.kinds and self.job_id in ("", job.id)
 
 
 @dataclass(slots=True)
@@ -44,9 +55,10 @@ class Changes:
     counter: int
     calls: list[CallChange] = field(default_factory=list)
     streaks: dict[str, Streak | None] = field(default_factory=dict)
-    #: Tasks whose job states are all deleted, before `job_states` are written.
-    cleared_tasks: set[str] = field(default_factory=set)
-    job_states: dict[JobKey, JobState | None] = field(default_factory=dict)
+    cleared: list[Clearing] = field(default_factory=list)  # before `job_states` are written
+    job_states: dict[str, JobState | None] = field(default_factory=dict)  # by job id
+    failures: list[JobState] = field(default_factory=list)  # for alerts, whatever follows
+    dropped_ticks: list[DroppedTick] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     ended_streaks: list[EndedStreak] = field(default_factory=list)
 
@@ -209,12 +221,15 @@ class Decision:
         self.changes.counter += 1
         return self.changes.counter
 
-    def job_state(self, task: str, lease_set: tuple[str, ...]) -> JobState:
-        key, changed = (task, lease_set), self.changes.job_states
-        known = changed[key] if key in changed else self.source.job_state(*key)
-        return known or JobState(task=task, lease_set=lease_set)
+    def job_state(self, call: Call) -> JobState:
+        job_id, changed = call.job.id, self.changes.job_states
+        known = changed[job_id] if job_id in changed else self.source.job_state(job_id)
+        return known or JobState(job=call.job, task=call.task, lease_set=call.lease_set)
 
     def clear_job_states(self, task: str) -> None:
         changes = self.changes
-        changes.cleared_tasks.add(task)
-        changes.job_states = {key: v for key, v in changes.job_states.items() if key[0] != task}
+        changes.cleared.append(Clearing(task, tuple(JobKind)))
+        changes.job_states = {
+            k: v for k, v in changes.job_states.items() if not v or v.task != task
+        }
+        changes.failures = [failure for failure in changes.failures if failure.task != task]

@@ -3,22 +3,16 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import backlog, streaks
+from . import backlog, job_states, streaks
 from .calls import Call, Kind, Wait, Wake
 from .decision import Decision
-from .records import (
-    EXPIRED,
-    RELEASED,
-    Block,
-    JobState,
-    Reason,
-    Result,
-    Run,
-    StreakEnd,
-    digest,
-)
+from .digests import digest
+from .records import EXPIRED, RELEASED, Block, DroppedTick, Reason, Result, Run, StreakEnd
 from .spec import Spec
 from .stages import Asleep, Dropped, Expired, New, Ready, Stage
+
+#: Begins the cause of a tick that gave way to the next.
+REPLACED = "replaced by "
 
 
 class Ending(NamedTuple):
@@ -26,6 +20,7 @@ class Ending(NamedTuple):
     error: str = ""  # an exception's class, never its message, which may quote arguments
     block: Block = Block("")  # why it stepped aside or deferred itself
     retry_after: float = 0
+    reported: str = ""  # given to `hold.fail`, and kept if the call is parked
     resumable: bool = False  # it has a cursor
     quiet_seconds: float = 0  # if it is parked, its wake waits this long for its DEFERRED state
 
@@ -47,10 +42,12 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
         decision.calls.remove(call)
 
     if result == Result.SUCCEEDED:
-        _clear_job_state(decision, call, spec)
+        job_states.note_success(decision, call, fixed_leases=bool(spec and spec.fixed))
         streaks.close(decision, call.task, StreakEnd.SUCCEEDED)
     elif result != Result.DEFERRED:
-        _note_turn(decision, call, ending, ended_at)
+        retried = ending.error if result == Result.RETRIED else None
+        job_states.note_turn(decision, call, ended_at, failure=_failure(ending), retried=retried)
+        streaks.forget_blocker(decision, call.task)
     if hold.has_standby:
         _release_standbys(decision, call, result)
 
@@ -74,6 +71,7 @@ def drop(decision: Decision, call: Call, cause: str) -> None:
     if not call.has_message:
         decision.calls.remove(call)
         return
+    note_dropped(decision, call, replaced=cause.startswith(REPLACED))
     decision.calls.move(call, Dropped(cause))
     call.origin, call.expires_at = call.origin._replace(twin=""), None
     send_soon(decision, call)
@@ -115,6 +113,9 @@ def expire(decision: Decision, call: Call) -> None:
             state=New(),
         )
         decision.calls.move(kept, Expired(*call.place))
+        # A pause or a window may be over long before the next tick comes.
+        if (streak := decision.streaks.get(call.task)) and not streak.blocked_by:
+            streaks.charge_to(streak, Block(Reason.EXPIRED), decision.now)
     elif call.in_streak:
         streaks.turn_away(decision, call)
     drop(decision, call, EXPIRED)
@@ -125,31 +126,15 @@ def put_to_sleep(decision: Decision, call: Call, block: Block, seconds: float) -
     streaks.defer(decision, call, block)
 
 
-def _clear_job_state(decision: Decision, call: Call, spec: Spec | None) -> None:
-    if spec and spec.fixed:
-        # Any other lease set on record is from before the task's lease was renamed.
-        decision.clear_job_states(call.task)
-        return
-    job_states = decision.changes.job_states
-    # A call that failed before its lease names were known is filed under no lease set.
-    job_states[call.task, ()] = None
-    job_states[call.task, call.lease_set] = (
-        JobState(task=call.task, lease_set=call.lease_set, succeeded_at=decision.now)
-        if call.options.stale_after
-        else None
-    )
+def note_dropped(decision: Decision, call: Call, *, replaced: bool = False) -> None:
+    if call.kind == Kind.TICK:
+        decision.changes.dropped_ticks.append(DroppedTick(call.task, decision.now, replaced))
 
 
-def _note_turn(decision: Decision, call: Call, ending: Ending, ended_at: float) -> None:
-    """The lease set has had a turn, though no success."""
-    known = decision.job_state(call.task, call.lease_set)
-    job = replace(known, refused_since=None)
-    if ending.result in (Result.FAILED, Result.LOST):
-        lost = ending.result == Result.LOST and ending.error != RELEASED
-        job = replace(job, failed_at=ended_at, failure=Result.LOST if lost else ending.error)
-    if job != known:
-        worth_a_row = job.failed_at or job.succeeded_at
-        decision.changes.job_states[call.task, call.lease_set] = job if worth_a_row else None
+def _failure(ending: Ending) -> str:
+    if ending.result == Result.LOST and ending.error != RELEASED:
+        return Result.LOST
+    return ending.error if ending.result in (Result.FAILED, Result.LOST) else ""
 
 
 def _step_aside(decision: Decision, call: Call, ending: Ending) -> None:
@@ -157,7 +142,7 @@ def _step_aside(decision: Decision, call: Call, ending: Ending) -> None:
         streaks.defer(decision, call, ending.block)
         give_up(decision, call)
         return
-    call.has_message = True
+    call.has_message, call.failure = True, ending.reported
     keep_quiet(decision, call, ending.quiet_seconds)
     call.yielded = call.yielded or ending.resumable or ending.result == Result.YIELDED
     if call.yielded:

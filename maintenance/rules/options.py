@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from math import inf
 from typing import Any, TypeVar
 
-from .limits import checked_leases, seconds
+from .limits import checked_leases, checked_name, seconds
 from .window import crontab_text, window_from
 
 T = TypeVar("T")
@@ -18,6 +18,10 @@ _SHORTEST_TTL = 1
 
 def _lease(value: Any, name: str) -> Any:
     return value if value is None or callable(value) else listed_once(value)
+
+
+def _key(value: Any, name: str) -> Any:
+    return value if value is None or callable(value) else checked_name(value, name)
 
 
 def listed_once(leases: Any) -> tuple[str, ...]:
@@ -70,8 +74,10 @@ def _option(default: T, check: Callable[[Any, str], object]) -> T:
 class Options:
     """docs/reference.md explains them. They are stored as JSON with each task and each call."""
 
-    #: A `Spec` takes this one out, since a callable cannot be stored.
+    # A `Spec` takes these two out, since a callable cannot be stored.
     lease: tuple[str, ...] | Callable[..., object] | None = _option(None, _lease)  # noqa: RUF009
+    key: str | Callable[..., object] | None = _option(None, _key)  # noqa: RUF009
+
     max_wait: float = _option(3600.0, seconds)
     max_hold: float = _option(3600.0, seconds)
     lease_ttl: float = _option(60.0, _ttl)
@@ -93,7 +99,9 @@ OPTION_NAMES = tuple(_CHECKS)
 
 @lru_cache(maxsize=4096)
 def options_text(options: Options) -> str:
-    values = {name: value for name, value in asdict(options).items() if name != "lease"}
+    values = {
+        name: value for name, value in asdict(options).items() if name not in ("lease", "key")
+    }
     return json.dumps(values, separators=(",", ":"))
 
 

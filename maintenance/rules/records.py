@@ -2,14 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from hashlib import blake2b
 from typing import NamedTuple
 
 from .calls import Call
-
-
-def digest(*parts: object) -> str:
-    return blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+from .jobs import Job
 
 
 class Reason(StrEnum):
@@ -23,6 +19,7 @@ class Reason(StrEnum):
     UNDECODABLE = "undecodable"
     UNKNOWN_TASK = "unknown-task"
     RESTORED = "restored"
+    EXPIRED = "expired"
 
 
 class Result(StrEnum):
@@ -42,6 +39,8 @@ class Result(StrEnum):
 RELEASED = "released by force"
 #: Why a call was dropped, or a hold lost, when its time ran out.
 EXPIRED = "expired"
+#: Begins the error of a run that called `hold.fail`, or stored FAILURE itself.
+REPORTED = "reported: "
 
 
 class StreakEnd(StrEnum):
@@ -91,14 +90,23 @@ class Streak:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobState:
-    """What stays known of a task on one lease set while none of its calls is around."""
+    """What stays known of a job between its calls. A healthy unscheduled job has none."""
 
+    job: Job
     task: str
-    lease_set: tuple[str, ...]
+    lease_set: tuple[str, ...]  # of its latest call
+    seen_at: float = 0  # when a call of it last arrived from a schedule, or ended
     succeeded_at: float | None = None
-    failed_at: float | None = None
-    failure: str = ""
+    failed_at: float | None = None  # it failed for good, and has not succeeded since
+    failure: str = ""  # an exception's class, "lost", or the reason given to `hold.fail`
+    retrying_since: float | None = None  # its attempts have failed and retried since then
     refused_since: float | None = None  # work was turned away and has had no turn since
+
+
+class DroppedTick(NamedTuple):
+    task: str
+    dropped_at: float
+    replaced: bool  # by the next tick
 
 
 class Pause(NamedTuple):

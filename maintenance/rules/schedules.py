@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from .records import digest
+from .digests import digest
 
 #: The `timing` that is stored for a disabled schedule.
 DISABLED = ""

@@ -26,5 +26,5 @@ class Spec(NamedTuple):
     ) -> "Spec":
         """`zone` is the window's. `fixed` are the lease names, if no call's can differ."""
         declared = options.lease if isinstance(options.lease, tuple) else ()
-        storable = replace(options, lease=None, window=in_zone(options.window, zone))
+        storable = replace(options, lease=None, key=None, window=in_zone(options.window, zone))
         return cls(name, storable, fixed or declared, fixed is not None, app)

@@ -7,6 +7,7 @@ from math import inf
 from typing import NamedTuple
 
 from .calls import Call
+from .jobs import Job
 from .options import Options
 from .records import JobState, Pause, Result, Streak
 from .schedules import Schedule
@@ -40,12 +41,14 @@ _SEVERITY = {
 
 
 class Wait(NamedTuple):
-    """The work of one task that waits for one lease set."""
+    """The work of one job that waits for one lease set."""
 
     lease_set: tuple[str, ...]
     since: float
     options: Options
     calls: int  # 0 if the work gave up or expired, and nothing has run since
+    job: Job | None = None
+    expired_ticks: int = 0  # they keep their places, but cannot run
 
 
 @dataclass(slots=True)
@@ -78,6 +81,8 @@ class Finding(NamedTuple):
     lease_set: tuple[str, ...] = ()
     #: The schedule that is overdue, the failure's class or "lost", or why the state is unknown.
     detail: str = ""
+    job: Job | None = None  # None if it concerns the task as a whole
+    retrying: bool = False  # it fails, but has not failed for good
 
     @property
     def severity(self) -> int:
@@ -106,7 +111,7 @@ def waits_of(facts: Facts) -> list[Wait]:
     """The calls that wait, and the work that was turned away."""
     spec = facts.spec
     return facts.waits + [
-        Wait(job.lease_set, job.refused_since, spec.options, 0)
+        Wait(job.lease_set, job.refused_since, spec.options, 0, job.job)
         for job in facts.job_states
         if job.refused_since is not None
     ]
@@ -140,16 +145,18 @@ def _uncovered(start: float, end: float, gaps: list[tuple[float, float]]) -> flo
 def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Finding]:
     spec = facts.spec
     in_force = [pause for pause in pauses if pause.ends_at > now]
-    taking_a_turn = {holder.lease_set for holder in facts.holds if not holder.hold_expired(now)}
+    taking_a_turn = {holder.job for holder in facts.holds if not holder.hold_expired(now)}
     for wait in waits_of(facts):
-        if not wait.calls and wait.lease_set in taking_a_turn:
+        if not (wait.calls or wait.expired_ticks) and wait.job in taking_a_turn:
             continue
         paused = [pause for pause in pauses if pause.covers(spec.name, wait.lease_set)]
         counted = counted_wait(wait.since, now, window_from(wait.options.window), paused)
         if counted > wait.options.max_wait:
-            yield Finding(State.STARVED, counted, wait.options.max_wait, wait.lease_set)
+            yield Finding(
+                State.STARVED, counted, wait.options.max_wait, wait.lease_set, job=wait.job
+            )
         state = State.PAUSED if any(pause.ends_at > now for pause in paused) else State.WAITING
-        yield Finding(state, now - wait.since, wait.options.max_wait, wait.lease_set)
+        yield Finding(state, now - wait.since, wait.options.max_wait, wait.lease_set, job=wait.job)
     leases = (*spec.leases, *(lease for holder in facts.holds for lease in holder.leases))
     if any(pause.covers(spec.name, leases) for pause in in_force):
         yield Finding(State.PAUSED)
@@ -164,23 +171,30 @@ def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
         if due_at is not None and now - due_at > spec.options.max_wait:
             yield Finding(State.OVERDUE, now - due_at, spec.options.max_wait, (), name)
     if spec.options.stale_after:
-        successes = {job.lease_set: job.succeeded_at for job in facts.job_states}
-        successes[()] = facts.last_success_at or facts.first_seen_at or facts.deployed_at
-        for lease_set, moment in successes.items():
-            if moment is not None and now - moment > spec.options.stale_after:
-                yield Finding(State.OVERDUE, now - moment, spec.options.stale_after, lease_set)
+        limit = spec.options.stale_after
+        latest = facts.last_success_at or facts.first_seen_at or facts.deployed_at
+        stale = [s for s in facts.job_states if s.succeeded_at and now - s.succeeded_at > limit]
+        for state in stale:
+            age = now - (state.succeeded_at or now)
+            yield Finding(State.OVERDUE, age, limit, state.lease_set, job=state.job)
+        if latest is not None and now - latest > limit and not stale:
+            yield Finding(State.OVERDUE, now - latest, limit)
 
 
 def _runs(facts: Facts, now: float) -> Iterator[Finding]:
+    limit = facts.spec.options.max_wait
     for job in facts.job_states:
         if job.failed_at is not None:
             age = now - job.failed_at
-            yield Finding(State.FAILING, age, None, job.lease_set, job.failure)
+            yield Finding(State.FAILING, age, None, job.lease_set, job.failure, job.job)
+        elif job.retrying_since is not None and now - job.retrying_since > limit:
+            age = now - job.retrying_since
+            yield Finding(State.FAILING, age, limit, job.lease_set, job.failure, job.job, True)
     for holder in facts.holds:
         if holder.hold_expired(now):
             age = now - holder.hold.held_until
-            yield Finding(State.FAILING, age, None, holder.lease_set, Result.LOST)
+            yield Finding(State.FAILING, age, None, holder.lease_set, Result.LOST, holder.job)
         else:
             age = now - holder.hold.started_at
             state = State.OVERRUNNING if age > holder.options.max_hold else State.RUNNING
-            yield Finding(state, age, holder.options.max_hold, holder.lease_set)
+            yield Finding(state, age, holder.options.max_hold, holder.lease_set, job=holder.job)

@@ -1,8 +1,8 @@
 """How streaks open, grow and end. They are keyed on the task that waits, and on nothing else."""
 
 from copy import copy
-from dataclasses import replace
 
+from . import job_states
 from .calls import Call, Wait
 from .decision import Decision
 from .records import Block, EndedStreak, Streak, StreakEnd
@@ -50,14 +50,18 @@ def note_wait(decision: Decision, call: Call, until: float) -> None:
 
 
 def turn_away(decision: Decision, call: Call) -> None:
-    """The call leaves without a turn. Its work counts as waiting until its lease set gets one."""
-    job = decision.job_state(call.task, call.lease_set)
-    since = min(
-        job.refused_since or decision.now, call.wait.waiting_since if call.wait else decision.now
-    )
-    decision.changes.job_states[call.task, call.lease_set] = replace(job, refused_since=since)
+    """The call leaves without a turn. Its work counts as waiting until its job gets one."""
+    waiting_since = call.wait.waiting_since if call.wait else decision.now
+    since = job_states.note_refusal(decision, call, waiting_since)
     if streak := decision.streaks.get(call.task):
         streak.longest_wait = max(streak.longest_wait, decision.now - since)
+
+
+def forget_blocker(decision: Decision, task: str) -> None:
+    """After a run that did not succeed: the streak goes on, but nothing may be blocking it."""
+    if (streak := decision.streaks.get(task)) and not decision.streaks.waiting_count(task):
+        charge_to(streak, None, decision.now)
+        streak.reason = streak.blocked_by = ""
 
 
 def close(decision: Decision, task: str, how: StreakEnd) -> None:
@@ -89,8 +93,8 @@ def _oldest_wait(decision: Decision, task: str) -> float | None:
         rows = source.longest_deferred(task, read + 1)
         moments += [since for call_id, since in rows if not calls.as_stored(call_id)]
 
-    cleared = task in changes.cleared_tasks
-    stored = () if cleared else source.refusals(task, len(changes.job_states) + 1)
-    jobs = {(task, job.lease_set): job for job in stored} | changes.job_states
+    stored = source.refusals(task, len(changes.job_states) + 2)
+    kept = (job for job in stored if not any(clearing.covers(job) for clearing in changes.cleared))
+    jobs = {state.job.id: state for state in kept} | changes.job_states
     moments += [j.refused_since for j in jobs.values() if j and j.task == task and j.refused_since]
     return min(moments, default=None)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from inspect import Signature
 from typing import Any
 
-from .records import digest
+from .digests import digest
 
 #: Headers that differ in every message and identify nothing.
 _PER_MESSAGE = (
@@ -55,6 +55,15 @@ def bound_arguments(signature: Signature, args: Any, kwargs: Any) -> str:
             if name in values and values[name] == _canonical(parameter.default):
                 del values[name]
     return repr(values)
+
+
+def is_plain(value: object) -> bool:
+    """Whether a schedule could hold it. Comparing anything else might run a project's code."""
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    if type(value) is list or type(value) is tuple:
+        return all(map(is_plain, value))
+    return isinstance(value, _PLAIN)
 
 
 def _canonical(value: object) -> str:

@@ -13,7 +13,8 @@ from kombu.utils import json
 
 from maintenance.exceptions import LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.calls import Call, Kind
-from maintenance.rules.limits import CURSOR_BYTES, LimitError
+from maintenance.rules.limits import CURSOR_BYTES, LimitError, storable
+from maintenance.rules.records import REPORTED
 from maintenance.store import database, holds
 
 from .heartbeat import TAKEN, Renewal
@@ -53,6 +54,9 @@ class Hold:
         # Only a message can be a continuation, and only its cursor has to outlive this process.
         self._cursor_known = self._inline = call.kind == Kind.INLINE
         self._unsaved = self._ended = False
+        self._failure = call.failure
+        #: Counts only if the body then raises `Ignore`: otherwise Celery stores over it.
+        self._stored_failure = ""
         self._pid = os.getpid()
         #: The hold whose cursor this one shares: a hold() block is part of the run around it.
         self._progress = progress
@@ -85,6 +89,14 @@ class Hold:
         self._store(text)
         self._raise_if_lost()
         self._step_aside_if_due()
+
+    def fail(self, reason: object) -> None:
+        """Record this run as failed, though the body returns normally. Operators see the reason."""
+        if not str(reason).strip():
+            raise ValueError("hold.fail() needs a reason.")
+        self._failure = storable(REPORTED + " ".join(str(reason).split()))
+        if self._progress:
+            self._progress.fail(reason)
 
     def _store(self, text: str | None) -> None:
         if text is not None:

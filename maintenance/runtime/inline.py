@@ -19,9 +19,11 @@ from maintenance.exceptions import (
     StoreUnavailableError,
 )
 from maintenance.outcomes import DeferralOutcome, announce
+from maintenance.rules import jobs
 from maintenance.rules.arrivals import Arrival, Process, Started, Waiting
 from maintenance.rules.calls import Call, Kind, Nesting
 from maintenance.rules.endings import Ending
+from maintenance.rules.jobs import Job
 from maintenance.rules.limits import NAME_LENGTH, checked_name, seconds, storable
 from maintenance.rules.options import listed_once
 from maintenance.rules.records import Reason, Result
@@ -31,7 +33,7 @@ from maintenance.store.holds import Finished
 
 from . import nesting
 from .hold import Hold, active, chain
-from .run import Run, ending_of, new_token
+from .run import Run, new_token
 
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0
@@ -77,11 +79,14 @@ def guarded(
     leases: tuple[str, ...],
     wait: float = 0,
     *,
+    job: Job | None = None,
+    possible_job: str = "",
     block: bool = False,
     stand_in: bool = False,
 ) -> Iterator[Hold]:
     """A `block` is part of any run around it. A `stand_in` is a test's eager send."""
-    run = _InlineRun(spec, leases, block=block)
+    run = _InlineRun(spec, leases, possible_job, block=block)
+    run.call.job = job or run.call.job
     in_atomic = database.open_transaction() and not (stand_in and database.in_test_transaction())
     if run.call.leases and in_atomic:
         raise RuntimeError(
@@ -102,6 +107,7 @@ def inline_call(spec: Spec, leases: tuple[str, ...], within: Nesting = Nesting()
         spec.options,
         leases,
         new_token(),
+        jobs.of_leases(spec.name, leases),
         nesting=within,
     )
 
@@ -111,7 +117,10 @@ def this_process() -> Process:
 
 
 class _InlineRun(Run):
-    def __init__(self, spec: Spec, leases: tuple[str, ...], *, block: bool) -> None:
+    def __init__(
+        self, spec: Spec, leases: tuple[str, ...], possible_job: str, *, block: bool
+    ) -> None:
+        self._possible_job = possible_job
         around = nesting.living(active.get())
         self._outer = around or nesting.inherited()
         super().__init__(spec, outer=self._outer, progress=around if block else None)
@@ -130,10 +139,17 @@ class _InlineRun(Run):
             self.hold = self._new_hold(call, max(owner.fence for owner in owners))
         self._started = time.monotonic()
 
-    def _wait_for_turn(self, wait: float) -> None:
-        arrival = Arrival(
-            call=self.call, process=this_process(), may_wait=wait > 0, patience=_PATIENCE_SECONDS
+    def _arrival(self, *, may_wait: bool) -> Arrival:
+        return Arrival(
+            call=self.call,
+            process=this_process(),
+            possible_job=self._possible_job,
+            may_wait=may_wait,
+            patience=_PATIENCE_SECONDS,
         )
+
+    def _wait_for_turn(self, wait: float) -> None:
+        arrival = self._arrival(may_wait=wait > 0)
         give_up_at = time.monotonic() + wait
         try:
             while refusal := self._ask(arrival):
@@ -170,13 +186,13 @@ class _InlineRun(Run):
     def classify(self, error: BaseException | None) -> Ending:
         # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
         if isinstance(error, SystemExit) and not error.code:
-            return ending_of(None)
+            return super().classify(None)
         if isinstance(error, SystemExit | KeyboardInterrupt):
             return Ending(Result.FAILED, type(error).__name__)
         # These are on their way to the run around this one.
         if isinstance(error, StepAside) or (isinstance(error, Defer) and self.hold._progress):
             return Ending(Result.IGNORED)
-        return ending_of(error)
+        return super().classify(error)
 
     def release(self, ending: Ending) -> Finished | None:
         if self.call.leases:
@@ -184,7 +200,7 @@ class _InlineRun(Run):
         if not database.open_transaction():  # inside atomic() the work may never commit
             with suppress(StoreUnavailableError):
                 seconds = time.monotonic() - self._started
-                return holds.record(self.call, this_process(), ending, self.spec, seconds)
+                return holds.record(self._arrival(may_wait=False), ending, self.spec, seconds)
         return None
 
     def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:

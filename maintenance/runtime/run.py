@@ -13,7 +13,7 @@ from maintenance.celery.endings import result_of
 from maintenance.exceptions import Defer, LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.arrivals import Arrival, Started, Verdict
 from maintenance.rules.endings import Ending
-from maintenance.rules.records import Block, Reason, Result
+from maintenance.rules.records import REPORTED, Block, Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
 from maintenance.store.holds import Finished
@@ -40,7 +40,8 @@ def ending_of(error: BaseException | None) -> Ending:
     if isinstance(error, StepAside):
         return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
     if result := result_of(error):
-        return Ending(result)
+        cause = getattr(error, "exc", None)  # what a retry is for
+        return Ending(result, type(cause).__name__ if isinstance(cause, BaseException) else "")
     # What is no `Exception` is `LeaseLost`, or the process being stopped.
     return Ending(
         Result.FAILED if isinstance(error, Exception) else Result.LOST, type(error).__name__
@@ -128,7 +129,12 @@ class Run:
         self.conclude(ending, finished, lost)
 
     def classify(self, error: BaseException | None) -> Ending:
-        return ending_of(error)
+        ending, hold = ending_of(error), self.hold
+        if ending.result == Result.IGNORED and hold._stored_failure:
+            return Ending(Result.FAILED, hold._failure or REPORTED + hold._stored_failure)
+        if ending.result in (Result.SUCCEEDED, Result.IGNORED) and hold._failure:
+            return Ending(Result.FAILED, hold._failure)
+        return ending._replace(reported=hold._failure)
 
     def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:
         """Raise whatever the caller should see in place of the body's own outcome."""

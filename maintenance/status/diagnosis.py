@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from maintenance.rules.calls import Call
-from maintenance.rules.records import RELEASED, Pause, Reason, Result, Scope
+from maintenance.rules.records import RELEASED, REPORTED, Pause, Reason, Result, Scope
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import Facts, Finding, State, waits_of
 from maintenance.rules.window import window_from
@@ -40,8 +40,7 @@ def summary(finding: Finding) -> str:
         case State.OVERDUE:
             return f"overdue: no success for {age} (limit {limit})"
         case State.FAILING:
-            how = "was" if finding.detail in (Result.LOST, RELEASED) else "raised"
-            return f"failing: its last run {how} {finding.detail} {age} ago"
+            return f"failing: {_failure(finding, age, limit)}"
         case State.NEW:
             return "new: it has not succeeded yet"
         case State.OK:
@@ -116,7 +115,9 @@ def _why_it_waits(
     yield from _reason(facts)
 
     calls = sum(wait.calls for wait in facts.waits)
-    if not calls:
+    if expired := sum(wait.expired_ticks for wait in facts.waits):
+        yield f"{plural(expired, 'tick')} expired without running. The next takes the place."
+    if not (calls or expired):
         yield "No call is queued: the last one gave up or expired, and nothing has run since."
     elif calls > 1:
         yield f"{plural(calls, 'call')} wait."
@@ -158,3 +159,14 @@ def _reason(facts: Facts) -> Iterator[str]:
         yield _REASONS[reason]
     elif reason and reason not in {*Reason}:
         yield f"It deferred itself: {reason}."
+
+
+def _failure(finding: Finding, age: str, limit: str) -> str:
+    detail = finding.detail
+    if finding.retrying:
+        error = f", last after {detail}" if detail else ""
+        return f"it has retried without success for {age} (limit {limit}){error}"
+    if detail.startswith(REPORTED):
+        return f"its last run reported `{detail.removeprefix(REPORTED)}` {age} ago"
+    how = "was" if detail in (Result.LOST, RELEASED) else "raised"
+    return f"its last run {how} {detail} {age} ago"

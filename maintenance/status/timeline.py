@@ -130,7 +130,7 @@ def _add_present(rows: _Rows, status: Status, lease: str, start: float, now: flo
                         Waited(call.wait.waiting_since, began, waited, call.options.max_wait)
                     )
                     row.note_wait(waited, call.options.max_wait)
-        for state, seconds, limit, lease_set, _ in task.findings:
+        for state, seconds, limit, lease_set, *_ in task.findings:
             if state in (State.WAITING, State.PAUSED) and lease in lease_set and seconds and limit:
                 rows[task.name].waits.append(Waited(now - seconds, now, seconds, limit, True))
                 rows[task.name].note_wait(seconds, limit)

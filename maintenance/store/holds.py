@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from maintenance.conf import config
 from maintenance.rules import arrivals, endings, streaks
-from maintenance.rules.arrivals import Arrival, Delivery, Process, Verdict, Waiting
+from maintenance.rules.arrivals import Arrival, Delivery, Verdict, Waiting
 from maintenance.rules.calls import Call, Kind
+from maintenance.rules.decision import Decision
 from maintenance.rules.endings import Ending
 from maintenance.rules.queue import successor
 from maintenance.rules.records import Result
@@ -19,6 +20,7 @@ from .reading import (
     calls_query,
     claims_query,
     extend_by_heartbeat,
+    job_state_query,
     pauses_query,
     results_query,
     twins_query,
@@ -65,6 +67,8 @@ def arrive(
         return verdict
 
     expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
+    if job_id := arrival.possible_job or (call.kind == Kind.TICK and call.job.id):
+        expected.append(job_state_query(job_id))
     if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
     return decide(event, Hint(call, not woken, expected), message=message, committed=committed)
@@ -117,15 +121,16 @@ def finish(
     return decide(event, Hint(call, call.wait is None), message=message)
 
 
-def record(call: Call, process: Process, ending: Ending, spec: Spec, seconds: float) -> Finished:
+def record(arrival: Arrival, ending: Ending, spec: Spec, seconds: float) -> Finished:
     """Put on record a run that took no lease of its own."""
 
     def event(tx: Transaction) -> Finished:
-        _end_run(tx, _as_run(call, process, tx.decision.now - seconds), ending, spec)
+        call = _as_run(tx.decision, arrival, seconds)
+        _end_run(tx, call, ending, spec)
         streak = tx.decision.streaks.get(call.task) if ending.result == Result.DEFERRED else None
         return Finished(ending.result, False, Waiting(call, streak) if streak else None)
 
-    return decide(event, Hint(call, alone=True))
+    return decide(event, Hint(arrival.call, alone=True))
 
 
 def fail(arrival: Arrival, ending: Ending, spec: Spec) -> bool:
@@ -142,7 +147,7 @@ def fail(arrival: Arrival, ending: Ending, spec: Spec) -> bool:
                 return False
             # Celery is about to store the failure, so the call must not be woken again.
             decision.calls.remove(known)
-        run = _as_run(call, arrival.process, decision.now)
+        run = _as_run(decision, arrival, 0)
         if known and known in decision.calls:  # another call with the same message
             run.id = f"{call.token}:0"
         _end_run(tx, run, ending, spec)
@@ -229,11 +234,11 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
     return database.main.run(read)
 
 
-def _as_run(call: Call, process: Process, started_at: float) -> Call:
-    """The call as it would be while running within the hold of another."""
-    run = call.copy()
-    run.nesting = call.nesting._replace(outer_leases=call.lease_set)
-    run.state = Running(0, *process, started_at, held_until=float("inf"))
+def _as_run(decision: Decision, arrival: Arrival, seconds: float) -> Call:
+    """The call as it would be after running this long within the hold of another."""
+    run = arrivals.identified(decision, arrival)
+    run.nesting = run.nesting._replace(outer_leases=run.lease_set)
+    run.state = Running(0, *arrival.process, decision.now - seconds, held_until=float("inf"))
     return run
 
 

@@ -131,6 +131,7 @@ def forget(task: str, by: Operator, detail: str) -> None:
         if streak := decision.streaks.get(task):
             streaks.end(decision, streak, StreakEnd.FORGOTTEN)
         decision.clear_job_states(task)
+        tx.session.delete("maintenance_failure", "task", [task])
         tx.session.delete("maintenance_task", "name", [task])
         tx.session.delete("maintenance_schedule", "task", [task])
         return None, detail
@@ -145,13 +146,13 @@ def forget_lease(task: str, lease: str, by: Operator) -> int:
         decision = tx.decision
         sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
         jobs = map(job_state_from, tx.session.select(sql, task))
-        cleared = {job.lease_set for job in jobs if lease in job.lease_set}
-        decision.changes.job_states.update(dict.fromkeys((task, leases) for leases in cleared))
+        cleared = {state.job.id for state in jobs if lease in state.lease_set}
+        decision.changes.job_states.update(dict.fromkeys(cleared))
         expired = tx.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
         for place in decision.calls.adopt(expired):
             if lease in place.lease_set:
                 decision.calls.remove(place)
-                cleared.add(place.lease_set)
+                cleared.add(place.job.id)
         if not cleared:
             return 0, None
         streaks.close(decision, task, StreakEnd.FORGOTTEN)

@@ -36,6 +36,7 @@ def _old_rows() -> list[QuerySet[Any]]:
     return [
         models.Run.objects.filter(ended_at__lt=past_redelivery),
         models.PastStreak.objects.filter(ended_at__lt=old),
+        models.DroppedTick.objects.filter(dropped_at__lt=old),
         models.Action.objects.filter(done_at__lt=old),
         # Time paused does not count towards starvation, so a pause stays while such a wait lasts.
         models.Pause.objects.filter(

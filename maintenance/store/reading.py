@@ -13,7 +13,6 @@ from .rows import (
     WAITING_STAGES,
     call_from,
     job_state_from,
-    job_state_id,
     streak_from,
 )
 from .secondary_heartbeat import alive_until
@@ -44,6 +43,12 @@ def twins_query(keys: Sequence[str]) -> Statement:
 def results_query(call_id: str) -> Statement:
     return Statement(
         "SELECT fence, result, token FROM maintenance_run WHERE call_id = %s", (call_id,)
+    )
+
+
+def job_state_query(job_id: str) -> Statement:
+    return Statement(
+        f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE id = %s", (job_id,)
     )
 
 
@@ -162,19 +167,19 @@ class Reader:
         )
         return [job_state_from(row) for row in rows]
 
-    def job_state(self, task: str, lease_set: tuple[str, ...]) -> JobState | None:
-        sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE id = %s"
-        rows = self._session.select(sql, job_state_id(task, lease_set))
+    def job_state(self, job_id: str) -> JobState | None:
+        rows = self._session.rows(job_state_query(job_id))
         return job_state_from(rows[0]) if rows else None
 
     def results(self, call_id: str) -> list[PastRun]:
         return sorted(map(PastRun._make, self._session.rows(results_query(call_id))))
 
-    def twin_succeeded(self, task: str, twin: str, started_after: float) -> bool:
+    def twin_succeeded(self, task: str, twin: str, arrived_after: float) -> bool:
         return bool(
             self._session.select(
                 "SELECT 1 FROM maintenance_run WHERE task = %s AND ended_at > %s AND twin = %s "
-                f"AND started_at > %s AND result = '{Result.SUCCEEDED}' LIMIT 1",
-                *(task, started_after, twin, started_after),
+                "AND COALESCE(arrived_at, started_at) > %s "
+                f"AND result = '{Result.SUCCEEDED}' LIMIT 1",
+                *(task, arrived_after, twin, arrived_after),
             )
         )

@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
+from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
-from maintenance.rules.records import JobState, Streak, digest
+from maintenance.rules.records import JobState, Streak
 from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
@@ -16,6 +17,7 @@ _STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TR
 _CALL_FIELDS = (
     *("id", "task", "kind", "options", "lease_set", "token"),
     *("has_message", "expires_at", "yielded", "due_at", "stage"),
+    *("job_id", "job_kind", "job_name", "arrived_at", "failure"),
     *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields),
     *dict.fromkeys(name for _, names in _STATES.values() for name in names),
 )
@@ -26,8 +28,8 @@ CLAIMING_STAGES, WAITING_STAGES, UNSTARTED_STAGES = (
 )
 _STREAK_FIELDS = tuple(field.name for field in fields(Streak))
 STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))
-_JOB_STATE_FIELDS = tuple(field.name for field in fields(JobState))
-JOB_STATE_COLUMNS = ", ".join(_JOB_STATE_FIELDS)
+_JOB_STATE_FIELDS = tuple(field.name for field in fields(JobState))[1:]
+JOB_STATE_COLUMNS = ", ".join((*Job._fields, *_JOB_STATE_FIELDS))
 
 
 @lru_cache(maxsize=1024)
@@ -50,6 +52,9 @@ def call_from(row: Row) -> Call:
         options=options_from(v["options"]),
         lease_set=names_from(v["lease_set"]),
         token=v["token"],
+        job=Job(v["job_id"], v["job_kind"], v["job_name"]),
+        arrived_at=v["arrived_at"],
+        failure=v["failure"],
         origin=Origin._make([v[name] for name in Origin._fields]),
         nesting=Nesting._make([names_from(v[name]) for name in Nesting._fields]),
         has_message=bool(v["has_message"]),
@@ -71,6 +76,11 @@ def call_row(call: Call) -> dict[str, object]:
         "options": options_text(call.options),
         "lease_set": _names_text(call.lease_set),
         "token": call.token,
+        "job_id": call.job.id,
+        "job_kind": str(call.job.kind),
+        "job_name": call.job.name,
+        "arrived_at": call.arrived_at,
+        "failure": call.failure,
         "has_message": call.has_message,
         "expires_at": call.expires_at,
         "yielded": call.yielded,
@@ -96,18 +106,15 @@ def streak_row(streak: Streak) -> dict[str, object]:
     return {"task_name": streak.task, **row}
 
 
-def job_state_id(task: str, lease_set: tuple[str, ...]) -> str:
-    return digest(task, *lease_set)
-
-
 def job_state_from(row: Row) -> JobState:
-    values = dict(zip(_JOB_STATE_FIELDS, row, strict=True))
-    return JobState(**{**values, "lease_set": names_from(values["lease_set"])})
+    values = dict(zip(_JOB_STATE_FIELDS, row[3:], strict=True))
+    values["lease_set"] = names_from(values["lease_set"])
+    return JobState(job=Job(*row[:3]), **values)
 
 
-def job_state_row(job_state: JobState) -> dict[str, object]:
-    row = {name: column_value(getattr(job_state, name)) for name in _JOB_STATE_FIELDS}
-    return {"id": job_state_id(job_state.task, job_state.lease_set), **row}
+def job_state_row(state: JobState) -> dict[str, object]:
+    values = {**state.job._asdict(), **{name: getattr(state, name) for name in _JOB_STATE_FIELDS}}
+    return {name: column_value(value) for name, value in values.items()}
 
 
 def column_value(value: Any) -> object:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from maintenance.conf import config
 from maintenance.rules.calls import Call
+from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from
 from maintenance.rules.records import Pause, Reason, Result
 from maintenance.rules.spec import Spec
@@ -65,14 +66,16 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     restored = restores.is_pending(session)
     held_back = restores.AT_RISK if restored else f"stage = '{Stage.RESTORED}'"
     oldest = now
-    for task, lease_set, options, since, calls, suspects in session.select(
+    for task, lease_set, options, since, calls, expired, suspects, *job in session.select(
         "SELECT task, lease_set, options, MIN(waiting_since), COUNT(*), "
-        f"COUNT(CASE WHEN {held_back} THEN 1 END) FROM maintenance_call "
-        f"WHERE stage IN ({WAITING_STAGES}) AND waiting_since IS NOT NULL "
-        "GROUP BY task, lease_set, options"
+        f"COUNT(CASE WHEN stage = '{Stage.EXPIRED}' THEN 1 END), "
+        f"COUNT(CASE WHEN {held_back} THEN 1 END), job_id, MIN(job_kind), MIN(job_name) "
+        f"FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) AND waiting_since IS NOT NULL "
+        "GROUP BY task, job_id, lease_set, options"
     ):
-        known = of(task)
-        known.waits.append(Wait(names_from(lease_set), since, options_from(options), calls))
+        known, leases = of(task), names_from(lease_set)
+        wait = Wait(leases, since, options_from(options), calls - expired, Job(*job), expired)
+        known.waits.append(wait)
         known.restored += suspects
         if suspects and restored and known.streak:
             known.streak.reason, known.streak.blocked_by = Reason.RESTORED.value, ""

@@ -9,8 +9,10 @@ from maintenance.rules.records import Streak
 from maintenance.rules.stages import CLAIMING
 from maintenance.values import model_datetime
 
-from .rows import call_row, column_value, job_state_id, job_state_row, streak_row
+from .rows import call_row, column_value, job_state_row, streak_row
 from .session import Session, marks
+
+_FAILURE_COLUMNS = ("id", "kind", "name", "task", "lease_set", "failed_at", "failure")
 
 
 def save(session: Session, changes: Changes) -> None:
@@ -80,11 +82,17 @@ def _save_streaks(session: Session, streaks: dict[str, Streak | None]) -> None:
 
 
 def _save_job_states(session: Session, changes: Changes) -> None:
-    session.delete("maintenance_jobstate", "task", changes.cleared_tasks)
-    cleared = [job_state_id(*key) for key, kept in changes.job_states.items() if kept is None]
-    session.delete("maintenance_jobstate", "id", cleared)
-    if rows := [job_state_row(job_state) for job_state in changes.job_states.values() if job_state]:
+    for task, kinds, job_id in changes.cleared:
+        sql = f"DELETE FROM maintenance_jobstate WHERE task = %s AND kind IN ({marks(kinds)})"
+        only = [job_id] if job_id else []
+        session.write(f"{sql}{' AND id = %s' if only else ''}", task, *map(str, kinds), *only)
+    states = changes.job_states
+    session.delete("maintenance_jobstate", "id", [job for job, kept in states.items() if not kept])
+    if rows := [job_state_row(state) for state in states.values() if state]:
         session.upsert("maintenance_jobstate", "id", rows, list(rows[0])[1:])
+    latest = {state.job.id: job_state_row(state) for state in changes.failures}
+    if rows := [{name: row[name] for name in _FAILURE_COLUMNS} for row in latest.values()]:
+        session.upsert("maintenance_failure", "id", rows, _FAILURE_COLUMNS[1:])
 
 
 def _save_history(session: Session, changes: Changes) -> None:
@@ -97,6 +105,9 @@ def _save_history(session: Session, changes: Changes) -> None:
             "task_id": call.origin.task_id,
             "twin": call.origin.twin,
             "token": call.token,
+            "job_id": call.job.id,
+            "job_name": call.job.name,
+            "arrived_at": call.arrived_at,
             "fence": call.hold.fence,
             "waiting_since": call.wait and call.wait.waiting_since,
             "started_at": call.hold.started_at,
@@ -110,6 +121,7 @@ def _save_history(session: Session, changes: Changes) -> None:
         for position, lease in enumerate(call.leases or ("",))
     ]
     session.insert("maintenance_run", runs)
+    session.insert("maintenance_droppedtick", [tick._asdict() for tick in changes.dropped_ticks])
     streaks = [
         {
             "task": streak.task,

@@ -1,5 +1,6 @@
 import pytest
 
+from maintenance.rules import jobs
 from maintenance.rules.options import Options
 from maintenance.rules.records import JobState, Pause, Scope
 from maintenance.rules.schedules import Schedule
@@ -25,7 +26,9 @@ def hold(seconds, expires_in=60):
 
 
 def job_state(lease="heavy", **fields):
-    return JobState(task="backup", lease_set=(lease,), **fields)
+    return JobState(
+        job=jobs.of_leases("backup", (lease,)), task="backup", lease_set=(lease,), **fields
+    )
 
 
 def pause(since, left, scope=Scope.TASK, name="backup"):

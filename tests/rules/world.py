@@ -4,11 +4,12 @@ from copy import copy
 from dataclasses import replace
 from itertools import count
 
-from maintenance.rules import endings, settling
+from maintenance.rules import endings, jobs, settling
 from maintenance.rules.arrivals import Arrival, Delivery, Process, Started, arrive
 from maintenance.rules.calls import Call, Kind, Origin, Wake
+from maintenance.rules.digests import digest
 from maintenance.rules.options import Options
-from maintenance.rules.records import PastRun, Pause, Result, digest, reached
+from maintenance.rules.records import PastRun, Pause, Result, reached
 from maintenance.rules.stages import CLAIMING, New, Stage
 
 
@@ -62,17 +63,17 @@ class Memory:
         refused = [s for s in self.job_states.values() if s.task == task and s.refused_since]
         return sorted(refused, key=lambda s: s.refused_since)[:limit]
 
-    def job_state(self, task, lease_set):
-        return self.job_states.get((task, lease_set))
+    def job_state(self, job_id):
+        return self.job_states.get(job_id)
 
     def results(self, call_id):
         own = [run for run in self.runs if run.call.id == call_id]
         return [PastRun(run.call.hold.fence, run.result, run.call.token) for run in own]
 
-    def twin_succeeded(self, task, twin, started_after):
+    def twin_succeeded(self, task, twin, arrived_after):
         return any(
             (run.call.origin.twin, run.result) == (twin, Result.SUCCEEDED)
-            and run.call.hold.started_at > started_after
+            and run.call.arrived_at > arrived_after
             for run in self.runs
         )
 
@@ -126,6 +127,7 @@ class World:
             options=Options(max_wait=max_wait, lease_ttl=ttl),
             lease_set=tuple(sorted(leases)),
             token="",
+            job=jobs.of_leases(task, tuple(sorted(leases))),
             origin=Origin(task_id=f"id{number}", queue=queue, twin=twin),
             expires_at=expires_in and self.now + expires_in,
         )

@@ -1,4 +1,4 @@
-"""Turns the `lease` option and a call's arguments into lease names."""
+"""Fills the `lease` and `key` options from a call's arguments."""
 
 import inspect
 import re
@@ -6,32 +6,33 @@ from collections.abc import Callable, Mapping
 from string import Formatter
 from typing import Any, get_args, get_type_hints
 
-from .limits import checked_leases
 
+class Templates:
+    """Names with `{placeholders}`, or a function of the arguments that gives names."""
 
-class LeaseNames:
     def __init__(
-        self, lease: tuple[str, ...] | Callable[..., object], body: Callable[..., object]
+        self, option: str, given: tuple[str, ...] | Callable[..., object], body: Callable[..., Any]
     ) -> None:
-        self._lease, self._body = lease, body
+        self._option, self._given, self._body = option, given, body
         self.signature = inspect.signature(body)
         #: The names, if they are the same for every call.
         self.fixed: tuple[str, ...] | None = None
-        if not callable(lease) and not self._checked_placeholders(lease):
-            self.fixed = checked_leases([template.format() for template in lease])
+        if not callable(given) and not self._checked_placeholders(given):
+            self.fixed = tuple(template.format() for template in given)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
+    def fill(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
+        if callable(self._given):
+            return self._given(*args, **kwargs)
         if self.fixed is not None:
             return self.fixed
-        if callable(self._lease):
-            return checked_leases(self._lease(*args, **kwargs))
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
         values = {**kwargs, **bound.arguments}
         try:
-            return checked_leases([self._filled(template, values) for template in self._lease])
+            return tuple(self._filled(template, values) for template in self._given)
         except KeyError as missing:
-            raise TypeError(f"The lease name needs {missing}, which this call lacks.") from None
+            problem = f"The {self._option} name needs {missing}, which this call lacks."
+            raise TypeError(problem) from None
 
     def _filled(self, template: str, values: dict[str, Any]) -> str:
         try:
@@ -62,7 +63,7 @@ class LeaseNames:
         for name in sorted(names):
             if name not in parameters and not (takes_any and name.isidentifier()):
                 raise ValueError(
-                    f"lease uses {{{name}}}, which is not an argument of the task "
+                    f"{self._option} uses {{{name}}}, which is not an argument of the task "
                     f"(it takes: {', '.join(parameters) or 'nothing'})."
                 )
         return names
