@@ -1,0 +1,1 @@
+"""Waiting changes when a call runs, and nothing else about it."""
