@@ -25,15 +25,16 @@ def guarded_tasks() -> dict[str, LeasedTask]:
     """By name, as far as this process can import them."""
     import_problem()
     # Celery's fallback app gets a copy of every shared task, but none of the project's settings.
-    apps = sorted(celery_apps.loaded(), key=lambda app: app.main != "default")
-    return {
-        task.name: task for app in apps if vars(app)["autofinalize"] for task in guarded_in(app)
-    }
+    apps = sorted(_readable_apps(), key=lambda app: app.main != "default")
+    return {task.name: task for app in apps for task in guarded_in(app)}
 
 
 def all_tasks() -> dict[str, Any]:
-    apps = [app for app in celery_apps.loaded() if vars(app)["autofinalize"]]
-    return {name: task for app in apps for name, task in app.tasks.items()}
+    return {name: task for app in _readable_apps() for name, task in app.tasks.items()}
+
+
+def _readable_apps() -> list[Celery]:
+    return [app for app in celery_apps.loaded() if internals.finalizes_itself(app)]
 
 
 def import_problem() -> str:
@@ -59,27 +60,16 @@ def adopt_listed_tasks() -> None:
     """From now on, so that a direct call in any process is guarded too."""
     internals.on_every_finalize(_watch)
     for app in celery_apps.loaded():
-        if vars(app)["configured"]:
+        if internals.is_configured(app):
             _watch(app)
         else:
             app.on_after_configure.connect(_watch, weak=False)
 
 
 def _watch(sender: Celery, **_: Any) -> None:
-    app: Any = sender
-    if _Adopter not in app.annotations:
-        app.annotations = [_Adopter, *app.annotations]
-    for task in list(internals.registered_tasks(app).values()):
+    internals.on_new_task(sender, _adopt)
+    for task in list(internals.registered_tasks(sender).values()):
         _adopt(task)
-
-
-class _Adopter:
-    """Celery has no signal for a new task, but asks its app's annotations about each."""
-
-    @staticmethod
-    def annotate(task_class: Any) -> None:
-        if task := internals.registered_tasks(task_class.app).get(task_class.name):
-            _adopt(task)
 
 
 def _adopt(task: Any) -> None:

@@ -14,7 +14,14 @@ from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
 from maintenance.store.transactions import StoredMessage
 
 from . import messages, routing
-from .messages import BOUNCE_HEADER, ORIGINAL_HEADER, OUR_HEADERS, WAKE_HEADER, Message
+from .messages import (
+    BOUNCE_HEADER,
+    DEATH_HEADERS,
+    ORIGINAL_HEADER,
+    OUR_HEADERS,
+    WAKE_HEADER,
+    Message,
+)
 
 TICK_HEADER = "celery_beat_task"
 SCHEDULE_HEADER = "periodic_task_name"
@@ -91,21 +98,25 @@ class IncomingMessage:
         self.dropped: str | None = None
 
     def _restore(self, headers: dict[str, Any], original: dict[str, Any]) -> None:
-        request = self.request
-        if not self._rejections:  # or it has been dead-lettered, and has a history of its own
-            headers.update(original.get("headers", {}))
+        request, sent, in_body = self.request, original.get("headers", {}), original.get("body", {})
+        if self._rejections:  # it has been dead-lettered since, and keeps that route and history
+            sent["x-death"] = _added_up(headers["x-death"], sent.get("x-death", []))
+        else:
+            for name in DEATH_HEADERS:  # from the delay of a bounce
+                headers.pop(name, None)
+                request.pop(name, None)
             if route := original.get("route"):
                 exchange, routing_key = route
                 request["delivery_info"] = {
                     **request["delivery_info"], "exchange": exchange, "routing_key": routing_key,
                 }  # fmt: skip
-            request.update(original.get("headers", {}))
             request["properties"].update(original.get("properties", {}))
+        headers.update(sent)
+        request.update(sent | in_body)
+        for name in in_body:
+            del headers[name]
         for name in OUR_HEADERS:
             request.pop(name, None)
-        if WAKE_HEADER in (request.get("headers") or ()) or "lang" not in request:
-            own = request.get("headers") or {}  # where Celery's protocol 1 has them
-            request["headers"] = {k: v for k, v in own.items() if k not in OUR_HEADERS} or None
         if "application_headers" in request["properties"]:
             request["properties"]["application_headers"] = dict(headers)
 
@@ -125,7 +136,8 @@ class IncomingMessage:
         # Not every broker flags a redelivery, so with acks_late any message may be one.
         again = bool(self.redelivered or self._bounce or self._task.acks_late)
         sent_at = float(woken_at) if woken_at else None
-        return call_id, Delivery(key[:MESSAGE_KEY_LENGTH], sent_at, distinct, again)
+        resent = bool(self._stamp or self._bounce)
+        return call_id, Delivery(key[:MESSAGE_KEY_LENGTH], sent_at, distinct, again, resent)
 
     def _identify_original(self) -> tuple[str, str, bool]:
         request, name = self.request, self._task.name
@@ -188,6 +200,15 @@ class IncomingMessage:
         if self._stamp:
             stamps[WAKE_HEADER] = self._stamp
         messages.send_again(self._task.app, self.message, stamps, delay)
+
+
+def _added_up(latest: list[Any], earlier: list[Any]) -> list[Any]:
+    """One `x-death`, as if the message had never left RabbitMQ. Tasks count attempts by it."""
+    deaths = {(death["queue"], death["reason"]): dict(death) for death in latest}
+    for death in earlier:
+        same = deaths.setdefault((death["queue"], death["reason"]), {**death, "count": 0})
+        same["count"] += death["count"]
+    return list(deaths.values())
 
 
 def _copied(values: dict[str, Any], without: tuple[str, ...]) -> dict[str, Any]:

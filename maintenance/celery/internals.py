@@ -1,13 +1,13 @@
 """Everything that reaches past Celery's documented interfaces. Each assumption has a test."""
 
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from billiard.einfo import ExceptionInfo
 from celery import Celery, _state, states
 from celery.app import trace
 from celery.app.task import Context
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, Reject
 from celery.worker import state as worker_state
 from kombu.utils.imports import symbol_by_name
 
@@ -27,6 +27,34 @@ def registered_tasks(app: Celery) -> dict[str, Any]:
     return app._tasks  # type: ignore[attr-defined,no-any-return]
 
 
+def is_configured(app: Celery) -> bool:
+    return bool(vars(app)["configured"])
+
+
+def finalizes_itself(app: Celery) -> bool:
+    """If not, reading `app.tasks` too early is an error."""
+    return bool(vars(app)["autofinalize"])
+
+
+def decorating_app(task_class: type) -> Celery | None:
+    """The app whose `task` decorator is making this class, if one is."""
+    return vars(task_class).get("app") if vars(task_class).get("_decorated") else None
+
+
+class _Annotation(NamedTuple):
+    callback: Callable[[Any], None]
+
+    def annotate(self, task_class: Any) -> None:
+        if task := registered_tasks(task_class.app).get(task_class.name):
+            self.callback(task)
+
+
+def on_new_task(app: Any, callback: Callable[[Any], None]) -> None:
+    """Celery has no signal for a new task, but asks its app's annotations about each."""
+    if _Annotation(callback) not in app.annotations:
+        app.annotations = [_Annotation(callback), *app.annotations]
+
+
 def on_every_finalize(callback: Callable[[Celery], None]) -> None:
     """For every app, present or future. This is how `shared_task` reaches them."""
     _state.connect_on_app_finalize(callback)
@@ -40,6 +68,15 @@ def revoked_ids() -> Collection[str]:
 def result_meta(backend: Any, result: object, state: str, request: Context) -> dict[str, Any]:
     """The record that a key-value backend would store."""
     return {**backend._get_result_meta(result, state, None, request), "task_id": request.id}
+
+
+def requeues(reject: Reject) -> bool:
+    return bool(vars(reject)["requeue"])
+
+
+def is_replacement(ignore: Ignore) -> bool:
+    """Whether `Task.replace()` raised it."""
+    return ignore.args == ("Replaced by new task",)
 
 
 class WrapsTracer:

@@ -20,11 +20,19 @@ BOUNCE_HEADER = "maintenance_bounces"
 #: JSON: what was left out or changed so that a message could be sent again.
 ORIGINAL_HEADER = "maintenance_original"
 OUR_HEADERS = (WAKE_HEADER, BOUNCE_HEADER, ORIGINAL_HEADER)
+#: RabbitMQ's record of the queues that a message has expired in or been rejected from.
+DEATH_HEADERS = (
+    "x-death",
+    *(f"x-{n}-death-{x}" for n in ("first", "last") for x in ("exchange", "queue", "reason")),
+)
 _ID_PREFIX = "maintenance:"
 
 # These would make a broker or worker delay, expire, copy or refuse the message a second time.
 # With `expires`, Celery would also blacklist the id of a late wake, and by the worker's clock.
-_ONE_TRIP_HEADERS = ("eta", "expires", "x-delay", "x-death", "x-deduplication-header", "CC", "BCC")
+_ONE_TRIP_HEADERS = (
+    *("eta", "expires", "x-delay", "x-deduplication-header", "CC", "BCC"),
+    *DEATH_HEADERS,
+)
 _ONE_TRIP_PROPERTIES = ("expiration", "user_id", "MessageDeduplicationId", "DelaySeconds")
 
 
@@ -93,10 +101,16 @@ def send_again(app: Celery, message: Message, stamps: dict[str, str], delay: flo
     """As a wake or a bounce. The receiving worker puts back whatever is changed here."""
     headers, properties = dict(message.headers), dict(message.properties)
     original: dict[str, Any] = {
-        "headers": {name: headers.pop(name) for name in _ONE_TRIP_HEADERS if headers.get(name)},
+        "headers": {
+            name: headers.pop(name) for name in _ONE_TRIP_HEADERS if headers.get(name) is not None
+        },
         "properties": {k: properties.pop(k) for k in _ONE_TRIP_PROPERTIES if k in properties},
         "route": [message.exchange, message.routing_key],
     }
+    if "task" not in headers:  # Celery's protocol 1 has these in the body, which a header overrides
+        payload = payload_of(app, message)
+        original["body"] = {name: payload.get(name) for name in ("eta", "expires")}
+        headers |= dict.fromkeys(original["body"])
     exchange, routing_key = message.exchange, message.routing_key
     if delay and (route := routing.delayed(app, exchange, routing_key, delay)):
         exchange, routing_key = route

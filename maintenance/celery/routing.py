@@ -7,7 +7,7 @@ from typing import Any
 from celery import Celery
 
 #: With quorum queues, Celery delays a message through exchanges that read 28 bits from its key.
-_DELAY_ENTRY, _DELAY_EXIT = "celery_delayed_27", "celery_delayed_delivery"
+_DELAY_PREFIX = "celery_delayed_"
 _DELAY_BITS = re.compile(r"^([01]\.){28}")
 
 
@@ -16,11 +16,12 @@ def queues_of(app: Celery, exchange: str, routing_key: str) -> list[Any]:
     queues: dict[str, Any] = app.amqp.queues
     if not exchange:
         return [queues[routing_key]] if routing_key in queues else []
-    key = _DELAY_BITS.sub("", routing_key)
+    # A delayed message names whichever of the delay exchanges it last waited for.
+    key, was_delayed = _DELAY_BITS.sub("", routing_key), exchange.startswith(_DELAY_PREFIX)
     return [
         queue
         for queue in list(queues.values())
-        if queue.routing_key == key and exchange in (queue.exchange.name, _DELAY_EXIT)
+        if queue.routing_key == key and (was_delayed or exchange == queue.exchange.name)
     ]
 
 
@@ -43,7 +44,7 @@ def delayed(app: Celery, exchange: str, routing_key: str, delay: float) -> tuple
         quorum = (queue.queue_arguments or {}).get("x-queue-type") == "quorum"
         if quorum and queue.exchange.type != "direct" and _uses_amqp(app):
             # Whole seconds: with none, the message would come straight back.
-            return _DELAY_ENTRY, ".".join([*f"{ceil(delay):028b}", queue.routing_key])
+            return f"{_DELAY_PREFIX}27", ".".join([*f"{ceil(delay):028b}", queue.routing_key])
     return None
 
 

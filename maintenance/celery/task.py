@@ -40,7 +40,7 @@ class LeasedTask(internals.WrapsTracer, _Base):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         # Celery's decorator uses `base` instead of the app's class. Put that class back, unless
         # the task would not have had it without us either.
-        app = vars(cls).get("app") if vars(cls).get("_decorated") else None
+        app = internals.decorating_app(cls)
         others = (base for base in cls.__mro__ if base not in LeasedTask.__mro__)
         foreign = any(issubclass(c, Task) and not issubclass(c, LeasedTask) for c in others)
         if app and not foreign and not issubclass(app.Task, LeasedTask):

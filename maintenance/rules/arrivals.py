@@ -36,6 +36,8 @@ class Delivery(NamedTuple):
     distinct: bool = False
     #: Celery may have asked for this message again, or we have bounced it.
     again: bool = False
+    #: We sent this copy, so Celery has not looked at its `expires`.
+    resent: bool = False
 
     def made(self, token: str) -> bool:
         return token[:MESSAGE_KEY_LENGTH] == self.key
@@ -133,6 +135,8 @@ def _is_another_call(known: Call, delivery: Delivery) -> bool:
 def _join(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
     tick = call.kind == Kind.TICK
     job_states.note_arrival(decision, call)
+    if _expired_on_the_way(decision, arrival.delivery, call):
+        return Skipped(EXPIRED)
     if tick and _too_soon(decision, call):
         note_dropped(decision, call)
         return Skipped("not needed: its twin ran within min_interval")
@@ -161,6 +165,13 @@ def _too_soon(decision: Decision, tick: Call) -> bool:
         return False
     arrived_after = decision.now - tick.options.min_interval
     return decision.source.twin_succeeded(tick.task, tick.origin.twin, arrived_after)
+
+
+def _expired_on_the_way(decision: Decision, delivery: Delivery, call: Call) -> bool:
+    if not delivery.resent or call.expires_at is None or call.expires_at > decision.now:
+        return False
+    # A call that started in time has to be finished.
+    return delivery.distinct or not decision.source.results(call.id)
 
 
 def _check_limit(decision: Decision, task: str) -> None:

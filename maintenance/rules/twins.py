@@ -39,7 +39,7 @@ def identifying(headers: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[st
 
 def twin_key(task: str, app: str | None, headers: Mapping[str, Any], queue: str, call: str) -> str:
     """The first half stands for the series of ticks, and the second for arguments and queue."""
-    series = digest(task, app, sorted((name, repr(value)) for name, value in headers.items()))
+    series = digest(task, app, sorted((name, _canonical(value)) for name, value in headers.items()))
     return series[:16] + digest(queue, call)[:16]
 
 

@@ -61,6 +61,9 @@ def arrive(
             row = {"name": call.origin.schedule, "task": call.task, "arrived_at": tx.decision.now}
             tx.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
         verdict = arrivals.arrive(tx.decision, arrival)
+        if arrival.delivery.distinct and _is_fresh(tx, call, verdict):
+            # Its id may have been an earlier call's, whose retry has yet to finish with the cursor.
+            tx.session.delete("maintenance_cursor", "cursor_key", [call.cursor_key])
         # No worker registers the name of a hold() block.
         if spec and call.kind == Kind.INLINE and not tx.decision.calls.as_stored(call.id):
             registry.write(tx.session, spec, tx.decision.now)
@@ -72,6 +75,12 @@ def arrive(
     if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
     return decide(event, Hint(call, not woken, expected), message=message, committed=committed)
+
+
+def _is_fresh(tx: Transaction, call: Call, verdict: Verdict) -> bool:
+    """Whether the call is neither a retry, nor known already, nor a copy."""
+    taken = isinstance(verdict, arrivals.Started | Waiting)
+    return taken and call.id.endswith(":0") and not tx.decision.calls.as_stored(call.id)
 
 
 def is_copy(call_id: str, delivery: Delivery) -> bool:
