@@ -43,7 +43,8 @@ def wait_until_empty(redis, site, queue="default"):
         if queued(redis, site, queue) or unacknowledged(redis, site):
             return False
         latest = {entry["pid"]: entry["event"] for entry in site.witness.events()}
-        return all(event == "left" or not psutil.pid_exists(pid) for pid, event in latest.items())
+        busy = (pid for pid, event in latest.items() if event not in ("left", "spare"))
+        return not any(map(psutil.pid_exists, busy))
 
     # Twice in a row, since a message on its way is for a moment in none of those places.
     site.wait_until(lambda: empty() and (time.sleep(0.5) or empty()), "the broker to be empty")

@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db import connection, transaction
 
 from maintenance import Defer, LeasedTask, current_hold
+from maintenance.celery import task as task_module
 from tests.faults import tripwires
 from tests.harness.inside import gate_is_open, record, wait_for_gate
 
@@ -30,6 +31,16 @@ def witness_arrival(task, **_):
 def witness_departure(task, state, **_):
     if not task.ignore_result:
         record("left", state=state)
+
+
+def witness_spare(task, guard, incoming, is_spare=task_module.is_spare):
+    """A spare message fires none of Celery's signals."""
+    if spare := is_spare(task, guard, incoming):
+        record("spare", id=incoming.request["id"])
+    return spare
+
+
+task_module.is_spare = witness_spare
 
 
 def guarded(name, **options):

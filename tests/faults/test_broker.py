@@ -161,7 +161,7 @@ def test_revoked_call_stays_revoked_when_its_wake_reaches_a_new_worker(make_site
     site.wait_until(lambda: not site.streaks(), "the streak to end")
     site.worker(concurrency=1, queues=["other"])
 
-    site.wait_for_event("left", id=waiter, count=2)
+    site.wait_for_event("spare", id=waiter)
     assert not starts(site, waiter)
     site.wait_for_state(waiter, "REVOKED")
 

@@ -55,7 +55,7 @@ def test_duplicate_wake_does_not_overwrite_a_final_state(site, redis):
 
         redis_broker.put(redis, site, wake, "other")
 
-        site.wait_for_event("left", id=call, state="IGNORED", count=2)
+        site.wait_for_event("spare", id=call)
         redis_broker.wait_until_empty(redis, site, "other")
         assert (site.state(call), repr(site.info(call))) == (state, outcome)
         assert len(starts(site, call)) == 1

@@ -3,9 +3,11 @@
 import json
 import re
 import uuid
+from collections import Counter
 from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from unittest import mock
 
 from celery import chord, current_app, group, signature
@@ -16,9 +18,11 @@ TASKS = "tests.e2e.replay.tasks"
 PLAIN, GUARDED = "VARIANT_A", "VARIANT_B"
 SETTINGS = {"CELERY_ACCEPT_CONTENT": ["json", "pickle", "msgpack"]}
 _TOMORROW = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
-#: What differs between any two messages: generated ids, and times counted from the sending.
+#: What differs between any two messages: generated ids, the sending process, and times
+#: counted from the sending.
 _ACCIDENTS = re.compile(
-    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|T[\d:]{8}\.\d+|datetime\(20[\d, ]+|'8\d{7}'|VARIANT_."
+    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|T[\d:]{8}\.\d+"
+    r"|datetime\(20[\d, ]+|'8\d{7}'|gen\d+@|VARIANT_."
 )
 
 OPTIONS = {
@@ -52,6 +56,8 @@ CANVASES = {
     "chord body": lambda call, other: chord([other(step=1)], call()),
     "stamps": lambda call, other: _stamped(call() | other(step=1)),
 }
+#: An errback that takes the request is called in place, and is no run.
+_RUNS = dict.fromkeys(CANVASES, 2) | {"link_error": 1, "replace": 3, "chain": 3, "chord header": 3}
 CASES = [*OPTIONS, *CANVASES]
 
 
@@ -79,6 +85,14 @@ def send(task, case, run):
     context["tenant"] = "north"
 
 
+def _leaves(value, path=""):
+    if value and isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{path}/{key}")
+    else:
+        yield f"{path} = {value}"
+
+
 class Comparison:
     def __init__(self, site, cases):
         self._site, self._run = site, uuid.uuid4().hex
@@ -95,39 +109,36 @@ class Comparison:
 
     def assert_same(self, case):
         self._site.wait_until(lambda: self._is_over(case), f"{case} to end")
-        plain, guarded = self._seen(PLAIN, case), self._seen(GUARDED, case)
+        (plain, _), (guarded, deferrals) = self._seen(PLAIN, case), self._seen(GUARDED, case)
         assert "body" in {signal for signal, _ in plain}
         # The deferral itself is one more `task_prerun`, and a `task_postrun` with IGNORED.
-        deferral = guarded["task_prerun", 0].pop(0)
-        assert deferral == plain["task_prerun", 0][0]
-        assert guarded.keys() == plain.keys()
-        for key in plain:
-            assert guarded[key] == plain[key], key
+        assert deferrals
+        assert all(shown in plain["task_prerun", 0] for shown in deferrals)
+        differences = sorted(set(_leaves(plain)) ^ set(_leaves(guarded)))
+        assert not differences, "\n".join(differences)
 
     def _is_over(self, case):
-        last = {"chain": 2, "chord header": 2, "replace": 1, "link": 1, "stamps": 1, "group": 1}
         for task in (PLAIN, GUARDED):
             entries = self._site.witness.events(case=f"{self._run} {task} {case}")
-            events = [entry["event"] for entry in entries]
-            ended = {entry["step"] for entry in entries if entry["event"] == "task_postrun"}
-            sent, runs = events.count("after_task_publish"), events.count("task_postrun")
-            replaced = case == "replace"
-            if (
-                not {9 if replaced else 0, last.get(case, 0)} <= ended
-                or sent != events.count("before_task_publish")
-                or runs < sent - replaced
-            ):
+            counts = Counter(entry["event"] for entry in entries)
+            if min(counts["after_task_publish"], counts["task_postrun"]) < _RUNS.get(case, 1):
                 return False
         return True
 
     def _seen(self, task, case):
-        seen = {}
+        """What each signal showed of the runs, and what `task_prerun` showed of the deferrals."""
+        seen, deferrals, arrivals = {}, [], {}
         for entry in self._site.witness.events(case=f"{self._run} {task} {case}"):
-            if entry["event"] != "ignored":
-                text = _ACCIDENTS.sub("*", json.dumps(entry["seen"]))
-                seen.setdefault((entry["event"], entry["step"]), []).append(json.loads(text))
-        # A retry can start before the attempt that sent it has ended.
-        for signal, step in seen:
-            if signal in ("task_postrun", "after_task_publish"):
-                seen[signal, step].sort(key=str)
-        return seen
+            if entry["event"] == "ignored":
+                signal, shown = arrivals[entry["pid"]]
+                seen[signal].remove(shown)
+                deferrals.append(shown)
+                continue
+            signal = entry["event"], entry["step"]
+            shown = json.loads(_ACCIDENTS.sub("*", json.dumps(entry["seen"])))
+            seen.setdefault(signal, []).append(shown)
+            if entry["event"] == "task_prerun":
+                arrivals[entry["pid"]] = signal, shown
+        # A retry can overtake the attempt that sent it.
+        in_order = partial(sorted, key=partial(json.dumps, sort_keys=True))
+        return {signal: in_order(shown) for signal, shown in seen.items()}, deferrals

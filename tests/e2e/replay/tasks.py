@@ -11,6 +11,8 @@ if current_app.conf.security_key:
 
 #: As in a multi-tenant project: set for each task that runs, and stamped on each message sent.
 context = {"tenant": None}
+#: A replaced task ends as IGNORED, like a deferral.
+replaced = {}
 
 
 class Traced(LeasedTask):
@@ -66,7 +68,7 @@ def entered(task, task_id, kwargs, **_):
 
 @signals.task_postrun.connect
 def left(task_id, kwargs, state, retval, **_):
-    if state == "IGNORED":
+    if state == "IGNORED" and not replaced.pop(task_id, False):
         record("ignored", id=task_id, case=kwargs.get("case"))
     else:
         observe("task_postrun", task_id, kwargs, state=state, retval=retval)
@@ -92,6 +94,7 @@ def echo(self, *args, then=None, **kwargs):
     if then == "retry" and not self.request.retries:
         raise self.retry(countdown=0)
     if then == "replace":
+        replaced[self.request.id] = True
         return self.replace(bystander.s(case=kwargs["case"], step=9))
     return len(args)
 

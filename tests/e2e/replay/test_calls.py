@@ -1,5 +1,8 @@
 """One worker for all: every test leaves the leases free."""
 
+import time
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
 from tests.e2e.replay import steps
@@ -72,6 +75,18 @@ def test_a_call_that_will_never_run_is_revoked_once(site, fate, wake):
     assert len(site.witness.events("task_prerun", id=call)) == 1
 
 
+def test_a_late_wake_of_a_protocol_1_call_does_not_revoke_its_id(site):
+    call, expires = new_id(), datetime.now(UTC) + timedelta(seconds=2)
+    with lease_held(site):
+        site.call(send_with_protocol_1, id=call, expires=expires.isoformat())
+        site.wait_for_event("traced", id=call)
+        parked = site.call(steps.parked_message, call)
+        site.wait_for_event("task_revoked", id=call)
+    site.call(steps.send_wake, *parked)
+    site.wait_for_event("traced", id=call, count=2)
+    assert_revoked_once(site, call, expired=True)
+
+
 def test_a_merged_call_is_revoked_once(site):
     with lease_held(site):
         kept = send_traced(site, "merging", kwargs={"x": 7})
@@ -123,7 +138,9 @@ def test_a_reused_id_starts_without_the_cursor_of_an_earlier_call(site, stranger
     site.open_gate(gate)
     site.wait_for_event("task_success", id=call, count=2)
     cursors = [(entry["retries"], entry["cursor"]) for entry in starts(site, call, 4)]
-    assert cursors == [(0, None), (0, None), (1, "half"), (1, "half")]
+    # Two retries of equal messages from a stranger may share a cursor, which the first deletes.
+    assert cursors[:3] == [(0, None), (0, None), (1, "half")]
+    assert stranger or cursors[3] == (1, "half")
 
 
 @pytest.mark.parametrize("how", ["send", "uncounted retry"])
@@ -168,21 +185,22 @@ def test_a_spare_wake_does_not_repeat_a_run_that_hit_its_time_limit(site):
 def test_an_absurd_retry_count_fails_with_a_clear_error(site):
     # As the body of a protocol 1 message, since AMQP's headers cannot hold this number.
     call = new_id()
-    site.call(send_absurd_retries, call)
+    site.call(send_with_protocol_1, id=call, retries=10**20)
     assert "`retries` must be a whole number" in str(site.result(call))
     assert not site.witness.events("start", id=call)
 
 
-def send_absurd_retries(task_id):
+def send_with_protocol_1(**fields):
     from celery import current_app
 
-    body = {"task": "job", "id": task_id, "args": [], "kwargs": {}, "retries": 10**20}
+    body = {"task": "job", "args": [7], "kwargs": {}, **fields}
     with current_app.producer_or_acquire() as producer:
         producer.publish(body, routing_key=current_app.conf.task_default_queue)
 
 
 def test_a_call_that_expires_while_the_database_is_away_does_not_run(site):
     with steps.tables_away(site):
-        call = send_traced(site, "job", [7], expires=2)
-        site.wait_for_event("task_revoked", id=call, timeout=15)
+        call = send_traced(site, "job", [7], expires=1)
+        expired_by = time.time() + 1
+        site.wait_until(lambda: time.time() > expired_by, "the call to expire")
     assert_revoked_once(site, call, expired=True)
