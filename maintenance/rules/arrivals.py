@@ -110,13 +110,13 @@ def arrive(decision: Decision, arrival: Arrival) -> Verdict:
         new.id = f"{digest(new.id, delivery.key)}:0"
         known = decision.calls.get(new.id)
         delivery = delivery._replace(distinct=known is None)
+    if known and known.stage == Stage.RUNNING and known.token == new.token:
+        return Started(known)  # the reply to this arrival's first commit was lost
     if new.kind != Kind.INLINE and is_copy(decision.source, known, new.id, delivery):
         return Skipped(None)
     if known is None:
         return _join(decision, arrival, new)
     if known.stage == Stage.RUNNING:
-        if known.token == new.token:  # the reply to this arrival's first commit was lost
-            return Started(known)
         known.amend(rerun=True)
         known.has_message = True
         decision.calls.touch(known)
