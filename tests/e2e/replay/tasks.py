@@ -176,9 +176,11 @@ def endless(self):
 
 
 @guarded(acks_late=True)
-def rejecting(self, times):
+def rejecting(self, times, gate=None):
     deaths = (self.request.headers or {}).get("x-death") or []
     count = sum(death["count"] for death in deaths if death["reason"] == "rejected")
     record("start", rejections=count)
     if count < times:
+        if gate:
+            wait_for_gate(f"{gate}-{count + 1}")
         raise Reject(requeue=False)

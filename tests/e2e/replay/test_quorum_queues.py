@@ -47,6 +47,8 @@ def site(broker_url):
             ],
             "CELERY_BROKER_TRANSPORT_OPTIONS": {"confirm_publish": True},
             "CELERY_BROKER_NATIVE_DELAYED_DELIVERY_QUEUE_TYPE": "classic",
+            # Celery's own countdown never ends on a quorum queue if it is under a second.
+            "CELERY_RESULT_CHORD_RETRY_INTERVAL": 1.5,
         }
         site.worker(concurrency=3)
         yield site
@@ -100,14 +102,14 @@ def test_a_dead_lettered_call_runs_again(site, parked):
 
 def test_rejections_add_up_across_waits(site):
     """A task that gives up after so many rejections would otherwise never do so."""
-    gates = [new_id() for _ in range(3)]
-    with lease_held(site):
-        call = send_traced(site, "rejecting", [2])
-        for gate in gates:  # Each takes a turn between two of its attempts.
-            send_traced(site, "blocker", [gate])
-    for attempt, gate in enumerate(gates[:2], 1):
-        site.wait_for_event("ignored", id=call, count=attempt + 1)
-        site.open_gate(gate)
-    site.open_gate(gates[-1])
+    gate = new_id()
+    call = site.send("rejecting", [2, gate])
+    for attempt in (1, 2):
+        site.wait_for_event("start", id=call, count=attempt)
+        # This one is granted the lease before the rejected message comes back.
+        send_traced(site, "blocker", [turn := new_id()])
+        site.open_gate(f"{gate}-{attempt}")
+        site.wait_for_event("ignored", id=call, count=attempt)
+        site.open_gate(turn)
     site.wait_for_event("task_success", id=call)
     assert [entry["rejections"] for entry in site.witness.events("start", id=call)] == [0, 1, 2]
