@@ -38,9 +38,11 @@ class Dialect:
 DIALECTS = {
     "postgresql": Dialect(
         clock="date_part('epoch', clock_timestamp())",
+        # Fresh servers repeat each other's object ids. Only a replica shares the system identifier.
         table_identity=(
-            "SELECT oid || '/' || 'maintenance_installation'::regclass::oid AS identity, "
-            "NULL AS created_at FROM pg_database WHERE datname = current_database()"
+            "SELECT system_identifier || '/' || oid || '/' || "
+            "'maintenance_installation'::regclass::oid AS identity, NULL AS created_at "
+            "FROM pg_control_system(), pg_database WHERE datname = current_database()"
         ),
         # SET LOCAL, because PgBouncer may give the session to another client after the commit.
         begin=(
