@@ -6,7 +6,6 @@ from datetime import UTC
 from typing import Any
 
 from celery.utils.time import maybe_iso8601
-from kombu.utils import json
 
 from maintenance.rules.arrivals import MESSAGE_KEY_LENGTH, Delivery
 from maintenance.rules.digests import digest
@@ -14,14 +13,7 @@ from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
 from maintenance.store.transactions import StoredMessage
 
 from . import messages, routing
-from .messages import (
-    BOUNCE_HEADER,
-    DEATH_HEADERS,
-    ORIGINAL_HEADER,
-    OUR_HEADERS,
-    WAKE_HEADER,
-    Message,
-)
+from .messages import BOUNCE_HEADER, DEATH_HEADERS, OUR_HEADERS, WAKE_HEADER, Message
 
 TICK_HEADER = "celery_beat_task"
 SCHEDULE_HEADER = "periodic_task_name"
@@ -78,7 +70,7 @@ class IncomingMessage:
             if death["reason"] == "rejected"
         )
         if self._stamp or self._bounce:
-            self._restore(headers, json.loads(received.get(ORIGINAL_HEADER) or "{}"))
+            self._restore(headers, messages.original_in(received))
         route = request["delivery_info"]
         self.redelivered = bool(route.get("redelivered"))
         self.message = Message(

@@ -19,7 +19,9 @@ WAKE_HEADER = "maintenance_wake"
 BOUNCE_HEADER = "maintenance_bounces"
 #: JSON: what was left out or changed so that a message could be sent again.
 ORIGINAL_HEADER = "maintenance_original"
-OUR_HEADERS = (WAKE_HEADER, BOUNCE_HEADER, ORIGINAL_HEADER)
+#: Where a wake that release 0.1 sent has its `expires`.
+EXPIRES_HEADER = "maintenance_expires"
+OUR_HEADERS = (WAKE_HEADER, BOUNCE_HEADER, ORIGINAL_HEADER, EXPIRES_HEADER)
 #: RabbitMQ's record of the queues that a message has expired in or been rejected from.
 DEATH_HEADERS = (
     "x-death",
@@ -123,6 +125,13 @@ def send_again(app: Celery, message: Message, stamps: dict[str, str], delay: flo
     )
     with app.producer_or_acquire() as producer:
         publish(app, producer, again)
+
+
+def original_in(headers: dict[str, Any]) -> Any:
+    """What was changed so that the message with these headers could be sent again."""
+    if expires := headers.get(EXPIRES_HEADER):
+        return {"headers": {"expires": expires}}
+    return json.loads(headers.get(ORIGINAL_HEADER) or "{}")
 
 
 def publish(app: Celery, producer: Any, message: Message) -> None:
