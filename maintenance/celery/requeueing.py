@@ -9,7 +9,7 @@ from celery import Celery
 from maintenance.exceptions import OperationError
 from maintenance.rules.calls import Call
 from maintenance.rules.digests import digest
-from maintenance.store import outbox
+from maintenance.store import holds, outbox
 
 from . import apps, messages
 from .publisher import UNDECODABLE, message_of
@@ -35,8 +35,8 @@ def requeue(calls: Iterable[Call], new_name: str | None) -> None:
     with ExitStack() as stack:
         stack.callback(lambda: outbox.hand_over(sent))
         for call in calls:
-            app = app_for(call.origin.app, call.task, must_know=False)
             if stored := outbox.messages([call.id]).get(call.id):
+                app = app_for(call.origin.app, call.task, must_know=False)
                 try:
                     message = _as_new(message_of(app, call, stored), call, new_name)
                 except UNDECODABLE:
@@ -60,8 +60,9 @@ def _as_new(message: messages.Message, call: Call, new_name: str | None) -> mess
     if call.expires_at is None and headers.get("expires"):  # waived, as for work that has begun
         headers["expires"] = None
         properties.pop("expiration", None)
+    continues = not call.id.endswith(":0") or holds.read_cursor(call) is not None
     # The same id each time, so that workers run it once if this is cut short and repeated.
-    cursor_key = call.cursor_key if call.yielded or not call.id.endswith(":0") else ""
-    properties.setdefault("message_id", messages.new_message_id(cursor_key, digest(call.id)))
+    cursor_key = call.cursor_key if continues else ""
+    properties["message_id"] = messages.new_message_id(cursor_key, digest(call.id))
     properties.pop("MessageDeduplicationId", None)
     return message._replace(headers=headers, properties=properties)

@@ -75,6 +75,8 @@ class PauseWork(Subcommand):
     def handle(self, options: Namespace) -> int:
         scope, name = _target(options)
         argv = program_in(options)
+        if argv and options.program[0] != "--":  # such as the rest of `--for 2 hours`
+            raise CommandError(f"Unexpected {argv[0]!r}. A program goes after `--`.", returncode=2)
         if not (argv or options.length or options.until):
             raise CommandError("Give --for, --until, or a program after `--`.", returncode=2)
         status = readable_status()
@@ -97,8 +99,8 @@ class PauseWork(Subcommand):
         self, program: Program, scope: Scope, name: str, length: float | None, options: Namespace
     ) -> int:
         self._has_program = True
-        by = operator_from(options)
-        with program.taking_signals(), deploys.paused(scope, name, length, by) as pause:
+        paused = deploys.paused(scope, name, length, operator_from(options), "while a program runs")
+        with program.taking_signals(), paused as pause:
             self._tell(f"Paused {_describe(scope, name)}.")
             self._report_holders(pause, inf if options.wait is None else options.wait)
             tokens = ",".join((*nesting.pauses(), pause.token))

@@ -22,9 +22,11 @@ def operator(actor: str, reason: str = "") -> Operator:
     return Operator(actor, reason.replace("\x00", "").encode(errors="replace").decode())
 
 
-def pause(scope: Scope, name: str, length: float, by: Operator, token: str = "") -> Pause:
+def pause(
+    scope: Scope, name: str, length: float, by: Operator, token: str = "", detail: str = ""
+) -> Pause:
     length = seconds(length, "A pause")
-    detail = "while a program runs" if token else f"for {duration(length)}"
+    detail = detail or f"for {duration(length)}"
     paused = operations.pause(scope, _target(scope, name), length, by, detail, token)
     sweeping.sweep_calls()
     return paused
@@ -35,13 +37,6 @@ def resume(scope: Scope, name: str, by: Operator) -> None:
         what = "everything" if scope == Scope.ALL else f"the {scope} {name!r}"
         raise OperationError(f"There is no pause of {what}.")
     sweeping.sweep_calls()
-
-
-def end_own_pause(pause: Pause, by: Operator) -> bool:
-    """End a program's pause and no other. False if it had ended already."""
-    ended = operations.resume(Scope(pause.scope), pause.name, by, pause.token)
-    sweeping.sweep_calls()
-    return ended
 
 
 def release(lease: str, fence: int, by: Operator) -> Call:

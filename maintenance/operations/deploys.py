@@ -6,16 +6,17 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.management.base import CommandError
 from django.db import connections
+from django.db.models import F
 
 from maintenance.celery import requeueing
 from maintenance.exceptions import OperationError, StoreUnavailableError
 from maintenance.models import Call
 from maintenance.rules.records import Pause, Scope, StreakEnd
-from maintenance.rules.stages import WAITING, Stage
+from maintenance.rules.stages import Stage
 from maintenance.store import database, operations, orm, sweeping
 from maintenance.store.operations import Operator
 from maintenance.wording import plural
@@ -25,50 +26,73 @@ from . import actions
 logger = logging.getLogger("maintenance")
 
 _RENEWED_SECONDS = 300
-_REQUEUED = (WAITING | {Stage.STANDBY}) - {Stage.RESTORED}
+
+
+class Parked(NamedTuple):
+    id: str
+    task: str
+    app: str
+    stage: str
+
+
+class Requeued(NamedTuple):
+    counts: Counter[str]  # by task
+    woken: int  # calls whose wakes may still be in the broker
 
 
 @contextmanager
-def paused(scope: Scope, name: str, length: float | None, by: Operator) -> Iterator[Pause]:
+def paused(
+    scope: Scope, name: str, length: float | None, by: Operator, detail: str
+) -> Iterator[Pause]:
     """A pause for the block. With no `length` it is renewed, so it outlives a kill only briefly."""
-    pause = actions.pause(scope, name, length or _RENEWED_SECONDS, by, secrets.token_hex(16))
-    over = threading.Event()
+    token, over = secrets.token_hex(16), threading.Event()
 
     def renew() -> None:
         while not over.wait(_RENEWED_SECONDS / 10):
             with suppress(StoreUnavailableError):
-                operations.prolong(pause.token, _RENEWED_SECONDS)
+                operations.prolong(token, _RENEWED_SECONDS)
 
-    if length is None:
-        threading.Thread(target=renew, name="maintenance-pause", daemon=True).start()
-    try:
+    pause = None
+    try:  # from here, since a signal can arrive just after the pause has committed
+        pause = actions.pause(scope, name, length or _RENEWED_SECONDS, by, token, detail)
+        if length is None:
+            threading.Thread(target=renew, name="maintenance-pause", daemon=True).start()
         yield pause
     finally:
         over.set()
         try:
-            if not actions.end_own_pause(pause, by):
-                logger.warning("The pause ran out, or was ended, before the program had finished.")
+            if not operations.resume(scope, name, by, token) and pause:
+                logger.warning("The pause ran out, or was ended, before the work was done.")
+            sweeping.sweep_calls()
         except StoreUnavailableError as error:
-            logger.warning("The pause could not be ended, and will run out by itself: %s", error)
+            logger.warning("The pause may be in force still, and will run out: %s", error)
 
 
-def requeue(task: str | None, new_name: str | None, by: Operator, *, force: bool) -> Counter[str]:
-    """Hand the parked calls of a task, or of all, back to the broker. Returns how many, by task."""
-    counts = Counter[str]()
+def requeue(task: str | None, new_name: str | None, by: Operator, *, force: bool) -> Requeued:
+    """Hand the parked calls of a task, or of all, back to the broker."""
     with database.main.kept_open():
         sweeping.look_for_restore()
-        sweeping.sweep_calls()  # so that what has expired is not sent
-        parked = _parked(task, _REQUEUED)
-        for name, app in {(name, app) for _, name, app in parked}:
+        parked = _parked(task, operations.REQUEUED)
+        for name, app in {(call.task, call.app) for call in parked if call.stage != Stage.EXPIRED}:
             requeueing.app_for(app, new_name or name, must_know=not force)
-        for name, call_ids in _by_task(parked).items():
-            detail = plural(len(call_ids), "call") + (f" as {new_name}" if new_name else "")
-            # The record comes first, so that no call is ever sent without one.
-            operations.record(by, "requeue", Scope.TASK, name, detail)
-            for start in range(0, len(call_ids), sweeping.BATCH):
-                calls = operations.withdraw(call_ids[start : start + sweeping.BATCH])
-                requeueing.requeue(calls, new_name)
-                counts[name] += sum(call.has_message for call in calls)
+        woken = sum(call.stage in (Stage.GRANTED, Stage.LAPSED) for call in parked)
+        if not parked:
+            return Requeued(Counter(), 0)
+        # Under a pause no call starts, and none is woken because the one ahead has left.
+        with paused(Scope.TASK if task else Scope.ALL, task or "", None, by, "to requeue calls"):
+            return Requeued(_requeue(_parked(task, operations.REQUEUED), new_name, by), woken)
+
+
+def _requeue(parked: list[Parked], new_name: str | None, by: Operator) -> Counter[str]:
+    # The records come first, so that no call is ever sent without one.
+    for name, count in Counter(c.task for c in parked if c.stage != Stage.EXPIRED).items():
+        detail = plural(count, "call") + (f" as {new_name}" if new_name else "")
+        operations.record(by, "requeue", Scope.TASK, name, detail)
+    counts = Counter[str]()
+    for start in range(0, len(parked), sweeping.BATCH):
+        calls = operations.still_parked([c.id for c in parked[start : start + sweeping.BATCH]])
+        requeueing.requeue(calls, new_name)
+        counts.update(call.task for call in calls if call.has_message)
     return counts
 
 
@@ -101,8 +125,9 @@ def refuse_to_strand_calls(using: str, plan: Any = None, **_: Any) -> None:
     if undone and "maintenance_call" in connection.introspection.table_names():
         with connection.cursor() as cursor:  # not the model, whose columns may not exist yet
             cursor.execute(
-                "SELECT COUNT(*) FROM maintenance_call WHERE has_message AND stage <> %s",
-                [Stage.DROPPED.value],
+                "SELECT COUNT(*) FROM maintenance_call "
+                "WHERE has_message AND (stage NOT IN (%s, %s) OR rerun)",
+                [Stage.DROPPED.value, Stage.RUNNING.value],
             )
             if parked := cursor.fetchone()[0]:
                 raise CommandError(
@@ -112,14 +137,15 @@ def refuse_to_strand_calls(using: str, plan: Any = None, **_: Any) -> None:
 
 
 @orm.on_project_connection
-def _parked(task: str | None, stages: Collection[Stage]) -> list[tuple[str, str, str]]:
-    """The id, task and app of each, oldest first."""
+def _parked(task: str | None, stages: Collection[Stage]) -> list[Parked]:
+    """Oldest first."""
     calls = Call.objects.filter(stage__in=[*map(str, stages)], **({"task": task} if task else {}))
-    return list(calls.exclude(kind="inline").order_by("sequence").values_list("id", "task", "app"))
+    ordered = calls.exclude(kind="inline").order_by(F("sequence").asc(nulls_last=True))
+    return list(map(Parked._make, ordered.values_list(*Parked._fields)))
 
 
-def _by_task(calls: list[tuple[str, str, str]]) -> dict[str, list[str]]:
+def _by_task(calls: list[Parked]) -> dict[str, list[str]]:
     by_task: dict[str, list[str]] = {}
-    for call_id, task, _ in calls:
-        by_task.setdefault(task, []).append(call_id)
+    for call in calls:
+        by_task.setdefault(call.task, []).append(call.id)
     return by_task

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules import backlog, endings, streaks
 from maintenance.rules.calls import Call
 from maintenance.rules.decision import Decision
 from maintenance.rules.limits import storable
 from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
-from maintenance.rules.stages import Asleep, Ready, Stage
+from maintenance.rules.stages import WAITING, Ready, Stage
 
 from . import database, restores
 from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
@@ -17,8 +18,7 @@ from .sweeping import ids_where, in_batches
 from .transactions import Transaction, decide
 
 T = TypeVar("T")
-#: How long `requeue` keeps calls from being woken. If it dies, they queue again after this.
-_WITHDRAWN_SECONDS = 300
+REQUEUED = (WAITING | {Stage.STANDBY}) - {Stage.RESTORED}
 
 
 class Operator(NamedTuple):
@@ -52,6 +52,12 @@ def _audited(action: Action, change: Callable[[Transaction], tuple[T, str | None
             attempts.append((now, value))
         return value
 
+    try:
+        return decide(event)
+    except StoreUnavailableError:
+        if not attempts:
+            raise
+    # A command's connection is new, so the store has not asked again whether it was done.
     return decide(event)
 
 
@@ -178,24 +184,10 @@ def run_restored(call_ids: list[str]) -> None:
     in_batches(call_ids, event)
 
 
-def withdraw(call_ids: list[str]) -> list[Call]:
-    """Keep parked calls from starting while `requeue` sends them. Returns those that it could."""
-
-    def event(tx: Transaction) -> list[Call]:
-        decision = tx.decision
-        calls = [
-            call
-            for call in decision.calls.among(call_ids)
-            if call.stage not in (Stage.RUNNING, Stage.DROPPED, Stage.RESTORED)
-        ]
-        for call in calls:
-            if call.stage == Stage.STANDBY:
-                endings.join(decision, call)
-            until = decision.now + _WITHDRAWN_SECONDS
-            decision.calls.move(call, Asleep(*call.place, until, "requeue"))
-        return calls
-
-    return decide(event)
+def still_parked(call_ids: list[str]) -> list[Call]:
+    """Those that `requeue` may send, in the order given."""
+    calls = {call.id: call for call in decide(lambda tx: tx.reader.calls(call_ids))}
+    return [calls[key] for key in call_ids if key in calls and calls[key].stage in REQUEUED]
 
 
 def _is_restored(call: Call) -> bool:

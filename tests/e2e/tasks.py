@@ -146,3 +146,10 @@ def foreign():
     """Stands for a task of another package, which knows nothing about leases."""
     record("start")
     return "foreign result"
+
+
+@plain
+def per_tenant(tenant):
+    record("start", tenant=tenant)
+    wait_for_gate(tenant)
+    return list(current_hold().leases)
