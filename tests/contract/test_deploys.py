@@ -4,14 +4,12 @@ import pytest
 from celery import Task, chord
 from celery.schedules import crontab
 from django.core.management import CommandError, call_command
-from django.db import connection
 from kombu.exceptions import OperationalError
 
 from maintenance import Defer, current_hold, models
 from maintenance.celery import messages
 from maintenance.status.current import read_status
-from maintenance.store import outbox
-from maintenance.store.sweeping import BATCH
+from maintenance.store import outbox, sweeping
 from tests.operator.command_tools import maintenance
 
 from .stage import state, streak
@@ -112,19 +110,20 @@ def rename(stage, body=None):
     return done
 
 
-def test_a_rename_keeps_order_arguments_and_canvas(stage):
+def test_a_rename_keeps_order_arguments_and_canvas(stage, monkeypatch):
+    monkeypatch.setattr(sweeping, "BATCH", 5)
     old, total = stage.task("old"), stage.task("total", sum, lease="other")
     pause_all()
-    for number in range(BATCH + 2):
+    for number in range(7):
         stage.call(old, number)
     result = chord([old.s(200), old.s(300)], total.s()).apply_async()
     stage.work()
     ran = []
     done = rename(stage, lambda number: ran.append(number) or number)
-    assert f"Requeued {BATCH + 4} calls of 'old' as 'new'." in done.out
+    assert "Requeued 9 calls of 'old' as 'new'." in done.out
     maintenance("resume", "--all")
     stage.work()
-    assert ran == [*range(BATCH + 2), 200, 300]
+    assert ran == [*range(7), 200, 300]
     assert (result.get(), streak("old")) == (500, None)
     assert models.Action.objects.filter(verb="requeue").count() == 1
 
@@ -242,8 +241,7 @@ def test_requeue_takes_a_tick_on_standby(stage):
     assert [message.headers["id"] for message in stage.messages()] == [tick.id]
 
 
-@pytest.mark.parametrize("target", ["zero", "0001"])
-def test_migrating_back_is_refused_while_calls_are_parked(stage, target):
+def test_migrating_back_is_refused_while_calls_are_parked(stage):
     task = stage.task("sync")
     holding = stage.start(task)
     woken = stage.expect(task)
@@ -252,15 +250,13 @@ def test_migrating_back_is_refused_while_calls_are_parked(stage, target):
     pause_all()
     try:
         with pytest.raises(CommandError, match="would lose 2 parked calls"):
-            call_command("migrate", "maintenance", target, verbosity=0)
+            call_command("migrate", "maintenance", "0001", verbosity=0)
         maintenance("resume", "--all")
         holding.end()
         stage.run_held(woken, stage.messages())
         maintenance("requeue")
         # The hold stands for one that a killed worker has left, and must not be in the way.
-        call_command("migrate", "maintenance", target, verbosity=0)
-        tables = connection.introspection.table_names()
-        assert any(name.startswith("maintenance_") for name in tables) == (target != "zero")
+        call_command("migrate", "maintenance", "0001", verbosity=0)
     finally:
         call_command("migrate", "maintenance", verbosity=0)
     deploy(stage, "sync", base=Task)

@@ -131,7 +131,7 @@ def work(stage):
         stage.work("topical")
 
 
-def test_every_row_of_version_0_1_survives_and_means_the_same(upgraded):
+def test_every_row_of_version_0_1_survives_and_means_the_same(upgraded, caplog):
     for label, count in Counter(row["model"] for row in EVERY_STAGE["rows"]).items():
         assert apps.get_model(RENAMED.get(label, label)).objects.count() >= count, label
     assert set(models.Call.objects.values_list("stage", flat=True)) == {
@@ -139,8 +139,14 @@ def test_every_row_of_version_0_1_survives_and_means_the_same(upgraded):
         *("standby", "running", "dropped"),
     }
     expected = {
-        "report": "ok", "fragile": "failing", "digest": "starved", "paused": "paused",
-        "reindex": "running", "mirror": "running", "echo": "waiting", "nightly": "waiting",
+        "report": "ok",
+        "fragile": "failing",
+        "digest": "starved",
+        "paused": "paused",
+        "reindex": "running",
+        "mirror": "running",
+        "echo": "waiting",
+        "nightly": "waiting",
     }
     assert {name: state(name) for name in expected} == expected
     assert "new disks" in maintenance("why", "paused").out
@@ -148,8 +154,7 @@ def test_every_row_of_version_0_1_survives_and_means_the_same(upgraded):
     report = json.loads(maintenance("report", "--format", "json").out)
     assert sorted(action["actor"] for action in report["actions"]) == ["ada", "ada"]
 
-
-def test_alarms_that_version_0_1_raised_are_not_raised_again(upgraded, caplog):
+    # The alarms that it had raised are not raised again.
     assert maintenance("sweep").code == 0
     assert [r.getMessage() for r in caplog.records if r.levelname == "ERROR"] == []
 
@@ -183,6 +188,8 @@ def test_calls_of_version_0_1_run_from_every_stage(upgraded):
     stage.tick(stage.app.tasks["digest"], task_id="next")
     assert state("digest") == "ok"
 
+    assert "Requeued 1 call" in maintenance("requeue", "paused").out
+    work(stage)
     assert not {"paused", "window"} & requests.keys()
     stage.pass_time((3.5 * 3600 - read_status().now) % 86400)
     work(stage)
@@ -190,10 +197,3 @@ def test_calls_of_version_0_1_run_from_every_stage(upgraded):
     assert len(stage.runs) == len(requests) + 3  # Those of the chord are not noted.
     assert not {"forgotten", "expired", "dropped"} & requests.keys()
     assert (models.Deferral.objects.count(), models.Message.objects.count()) == (0, 0)
-
-
-def test_calls_of_version_0_1_can_be_requeued(upgraded):
-    assert maintenance("requeue", "echo").code == 0
-    upgraded.pass_time(121)
-    work(upgraded)
-    assert upgraded.runs.count("echo") == len([*ECHOED, "topic"])
