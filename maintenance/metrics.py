@@ -15,7 +15,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from .conf import config
-from .rules.states import State
+from .rules.states import RANK, State
 from .status.current import LeaseStatus, Status, TaskStatus, read_status
 
 __all__ = ["MetricsView"]
@@ -24,6 +24,7 @@ __all__ = ["MetricsView"]
 _OTHER_LEASES = "(other)"
 #: Names given to `hold()` have no bound either. Only the worst get a label of their own.
 _MOST_HOLD_NAMES = 100
+_MOST_JOBS = 20
 
 
 class MetricsView(View):
@@ -63,6 +64,10 @@ _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
     "wait_seconds": ("How long its oldest work has waited.", _longest_wait),
     "max_wait_seconds": ("Its max_wait.", lambda task: task.facts.spec.options.max_wait),
     "waiting_calls": ("Calls that wait.", lambda task: sum(w.calls for w in task.facts.waits)),
+    "expired_ticks": (
+        "Ticks that expired while they waited.",
+        lambda task: sum(wait.expired_ticks for wait in task.facts.waits),
+    ),
     "streak_deferrals": (
         "Deferrals since it last succeeded.",
         lambda task: task.facts.streak.count if task.facts.streak else 0,
@@ -99,7 +104,18 @@ class _Gauges(Collector):
             for name, (text, value_of) in _TASK_GAUGES.items():
                 values = {(task.name,): value_of(task) for task in self._tasks}
                 yield _gauge(f"task_{name}", text, ["task"], values)
+            yield from self._job_gauges()
             yield from self._lease_gauges(status.now)
+
+    def _job_gauges(self) -> Iterator[GaugeMetricFamily]:
+        troubles = [(task, finding) for task in self._tasks for finding in task.troubles()]
+        counts = Counter((task.name, finding.state) for task, finding in troubles)
+        yield _gauge("task_bad_jobs", "Its jobs in each bad state.", ["task", "state"], counts)
+        # Not `job`, which is the label that Prometheus gives to the scrape.
+        labels = ["task", "job_name", "state"]
+        troubles.sort(key=lambda trouble: RANK[trouble[1].state])
+        worst = {(t.name, t.job_name(f), f.state): 1 for t, f in troubles[:_MOST_JOBS]}
+        yield _gauge("job_state", f"1, for each of the {_MOST_JOBS} worst jobs.", labels, worst)
 
     def _lease_gauges(self, now: float) -> Iterator[GaugeMetricFamily]:
         specs = (task.facts.spec for task in self._tasks if task.facts.spec.app is not None)

@@ -22,7 +22,10 @@ def duration(seconds: float) -> str:
 
 def printable(text: object) -> str:
     """With control characters spelled out, so a name cannot forge a line or drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    plain = str(text)
+    if plain.isprintable():
+        return plain
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
 
 
 def label(name: str) -> str:

@@ -9,7 +9,7 @@ from benchmarks.figures import caption, column, interleaved, progress, spread, t
 from benchmarks.options import picked
 from benchmarks.sites import new_site
 from benchmarks.surfaces.catalogue import SURFACES, time_surface
-from benchmarks.surfaces.population import populate
+from benchmarks.surfaces.population import JOBS_PER_TASK, populate
 from benchmarks.surfaces.whole_process import COMMANDS, time_command
 from tests.settings import INSTALLED_APPS
 
@@ -74,7 +74,10 @@ def server_version():
 
 
 def report(figures):
-    sizes = [f"{tasks:,} tasks, {runs:,} runs" for tasks, runs in figures["sizes"].values()]
+    sizes = [
+        f"{tasks:,} tasks, {tasks * JOBS_PER_TASK:,} jobs, {runs:,} runs"
+        for tasks, runs in figures["sizes"].values()
+    ]
     parts = []
     for own in figures["databases"].values():
         any_rounds = next(iter(own["in_process"]["Status function"].values()))

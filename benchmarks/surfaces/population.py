@@ -1,5 +1,6 @@
 """The tasks, schedules, waiters and operators' actions of a site that has been busy for a week."""
 
+import json
 import time
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ from benchmarks.seeding import SHARED_LEASE, analyze, seed_history
 
 _WAITING_PER_TASK = 10
 _PARK_BATCH = 100
+JOBS_PER_TASK = 20
 
 
 def task_names(count):
@@ -24,6 +26,7 @@ def populate(site, tasks, runs):
     seed_history(site, runs, sharing, others)
     site.call(register_tasks)
     site.call(add_schedules, sharing + others)
+    site.call(add_jobs, sharing + others)
     site.call(add_actions, sharing, runs // 1000)
     site.call(by_hand.take, SHARED_LEASE)
     waiting = sharing * _WAITING_PER_TASK
@@ -64,6 +67,22 @@ def add_schedules(tasks):
     Schedule.objects.bulk_create(
         Schedule(name=task, task=task, arrived_at=sent_at.timestamp()) for task in tasks
     )
+
+
+def add_jobs(tasks):
+    """Each task's schedule is sent for many tenants, and one job in ten is failing."""
+    from maintenance.models import JobState
+    from maintenance.rules import jobs
+
+    def state(task, tenant):
+        job = jobs.scheduled(task, "", {"tenant": f"tenant-{tenant}"}, task)
+        failure = {"failed_at": now - 60, "failure": "ValueError"} if tenant % 10 == 0 else {}
+        known = {"task": task, "lease_set": json.dumps([task]), "succeeded_at": now - 3600}
+        return JobState(**job._asdict(), **known, **failure, seen_at=now - 60)
+
+    now = time.time()
+    states = (state(task, tenant) for task in tasks for tenant in range(JOBS_PER_TASK))
+    JobState.objects.bulk_create(states, batch_size=1000)
 
 
 def add_actions(tasks, count):

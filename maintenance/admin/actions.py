@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from django.contrib import messages
@@ -194,13 +193,13 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
 def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     task = _task(status, name)
     waiting = sum(wait.calls for wait in task.facts.waits)
-    troubled = (finding.lease_set for finding in task.findings if finding.severity)
-    leases = [] if task.facts.spec.fixed else sorted(set(chain.from_iterable(troubled)))
+    calls = plural(waiting, "waiting call")
+    bad_jobs = {task.job_of(found).id: task.job_name(found) or name for found in task.troubles()}
 
     def perform(values: dict[str, Any], by: Operator) -> str:
-        if lease := values.get("lease"):
-            actions.forget_lease(name, lease, by)
-            return f"Forgot what was on record against {label(name)} on {label(lease)}."
+        if job := values.get("job"):
+            cleared = actions.forget_jobs(task, by, job=None if job == ForgetForm.FAILURES else job)
+            return f"Cleared {plural(cleared, 'job')} of {label(name)}, and dropped no call."
         dropped = actions.forget(name, by)
         return f"Forgot {label(name)}, and dropped {plural(dropped, 'call')}."
 
@@ -214,8 +213,8 @@ def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
             ),
             "A task that is still in the code comes back as new.",
         ],
-        warning=f"This drops {plural(waiting, 'waiting call')} for good." if waiting else "",
-        form=ForgetForm(_data(request), leases),
+        warning=f"Forgetting the whole task drops {calls} for good." if waiting else "",
+        form=ForgetForm(_data(request), bad_jobs),
         perform=perform,
         returns_to_list=True,
     )

@@ -85,7 +85,7 @@ def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
         timezone.get_current_timezone_name(),
         timeline.unnamed,
         sum(row.runs for row in timeline.rows),
-        f"{held / (period.seconds * slots):.0%}",
+        f"{held / (max(timeline.on_record, 1e-6) * slots):.0%}",
     )
 
 

@@ -36,16 +36,22 @@ class PauseForm(ReasonForm):
 
 
 class ForgetForm(ReasonForm):
-    def __init__(self, data: Any, leases: list[str]) -> None:
+    FAILURES = "failures"
+
+    def __init__(self, data: Any, bad_jobs: dict[str, str]) -> None:
+        """`bad_jobs` has their names by id."""
         super().__init__(data)
-        if leases:
-            self.fields["lease"] = forms.ChoiceField(
-                label="Only on lease",
-                choices=[("", "The whole task"), *((x, printable(x)) for x in leases[:1000])],
+        # Also when only the submitted form had it, or a stale choice would mean the whole task.
+        if bad_jobs or (data and data.get("job")):
+            listed = [(job_id, printable(name)) for job_id, name in bad_jobs.items()][:1000]
+            self.fields["job"] = forms.ChoiceField(
+                label="Only",
+                choices=[("", "The whole task"), (self.FAILURES, "Every failure"), *listed],
                 required=False,
-                help_text="For a tenant that is gone. This drops no call.",
+                help_text="Clearing failures, or one job, drops no call.",
+                error_messages={"invalid_choice": "That job is no longer bad. Nothing was done."},
             )
-            self.order_fields(["lease"])
+            self.order_fields(["job"])
 
 
 class RunForm(ReasonForm):

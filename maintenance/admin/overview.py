@@ -60,4 +60,5 @@ def _schedule(task: TaskStatus) -> list[str]:
 def _texts(task: TaskStatus) -> list[str]:
     schedules = (schedule.name for schedule in task.facts.schedules)
     blocker = task.facts.streak.blocked_by if task.facts.streak else ""
-    return [task.name, blocker, *leases_of(task), *schedules]
+    jobs = (finding.job.name for finding in task.findings if finding.job)
+    return [task.name, blocker, *leases_of(task), *schedules, *jobs]

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from maintenance.rules.alerting import Alarm, Change
-from maintenance.rules.states import State
+from maintenance.rules.states import State, failure_of
 from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import diagnose
 from maintenance.values import utc
 from maintenance.wording import duration, printable
 
-#: Stands for a task's name in the one alert that says that no task's state can be read.
-ALL_TASKS = ""
+from .sightings import ALL_TASKS, Sighting
+
 #: Titles go into mail headers, and into markup that not every service escapes.
 _UNSAFE_IN_TITLE = re.compile(r"[^\w .:/-]")
 
@@ -21,30 +21,35 @@ _UNSAFE_IN_TITLE = re.compile(r"[^\w .:/-]")
 class Alert:
     task_name: str  # empty if it concerns the status as a whole
     change: str  # raised, worsened, recovered or forgotten
-    state: str  # empty for a forgotten task
+    state: str  # empty for a forgotten task or job
     severity: int
     title: str
     message: str
     at: datetime
     since: datetime  # when the incident's first alert was raised
+    job: str = ""  # empty if the task's name says it all
+    job_id: str = ""  # the same in every alert of one job
 
 
 def compose(
-    name: str, change: Change, alarm: Alarm, status: Status, task: TaskStatus | None, now: float
+    seen: Sighting, change: Change, state: State, alarm: Alarm, status: Status, now: float
 ) -> Alert:
-    if name == ALL_TASKS:
-        state, severity = (State.UNKNOWN, status.severity) if status.error else (State.OK, 0)
-        title = f"Task status {'cannot be read' if status.error else 'can be read again'}"
-        sentences = [f"{title}."]
-        if status.error:
-            sentences = [f"{title}: {status.error}.", "No task can alert until it can."]
-    elif task is None:
-        title = f"{name} was forgotten"
-        sentences = [f"{title}, which ends its alert."]
+    subject, severity = seen.subject, 0
+    job = subject.job_name
+    who = f"{subject.task} [{job}]" if job else subject.task
+    if subject == ALL_TASKS:
+        severity = 0 if status.sound else status.severity
+        title, sentences = _of_all_tasks(status)
+    elif change == Change.FORGOTTEN:
+        title = f"{subject.task} was forgotten"
+        sentences = [f"{who} was forgotten, which ends its alert."]
+    elif change == Change.RECOVERED:
+        title = f"{subject.task} has recovered"
+        state = seen.status.state if seen.status else state
+        sentences = diagnose(status, seen.status) if seen.status else [f"{who} ok."]
     else:
-        state, severity = task.state, task.severity
-        title = f"{name} {'has recovered' if change == Change.RECOVERED else f'is {state}'}"
-        sentences = diagnose(status, task)
+        title = f"{subject.task} is {state}"
+        severity, sentences = _of_bad_job(seen, state, status, now)
 
     if change == Change.RECOVERED:
         lasted = duration((alarm.good_since or now) - alarm.raised_at)
@@ -52,14 +57,38 @@ def compose(
     elif change == Change.RAISED and alarm.calm_seconds:
         calm = duration(alarm.calm_seconds)
         sentences.append(f"It is flapping: it counts as recovered once it stays good for {calm}.")
-    forgotten = change == Change.FORGOTTEN
+    if job:
+        title += ": " + job.replace("=", " ").replace(", ", " / ")
     return Alert(
-        task_name=name,
+        task_name=subject.task,
         change=str(change),
-        state="" if forgotten else str(state),
-        severity=0 if forgotten else severity,
+        state="" if change == Change.FORGOTTEN else str(state),
+        severity=severity,
         title=_UNSAFE_IN_TITLE.sub("_", title),
         message=printable(" ".join(sentences)),
         at=utc(now),
         since=utc(alarm.raised_at),
+        job=printable(job),
+        job_id=subject.id,
     )
+
+
+def _of_all_tasks(status: Status) -> tuple[str, list[str]]:
+    if status.sound:
+        return "Task status can be read again", ["Task status can be read again."]
+    title = "Task status cannot be read" if status.error else "No task can start"
+    cause = status.error or status.refusal
+    return title, [f"{title}: {cause}.", "No task can alert until that is mended."]
+
+
+def _of_bad_job(seen: Sighting, state: State, status: Status, now: float) -> tuple[int, list[str]]:
+    assert seen.status
+    findings, over = seen.status.findings, False
+    if seen.failure and not any(finding.state == State.FAILING for finding in findings):
+        findings, over = [*findings, failure_of(seen.failure, status.now or now)], True
+    # The news goes first, even if something worse was announced before.
+    findings = sorted(findings, key=lambda finding: finding.state != state)
+    sentences = diagnose(status, TaskStatus(seen.status.facts, findings))
+    if over:
+        sentences.append("A later run has succeeded.")
+    return findings[0].severity, sentences

@@ -15,10 +15,11 @@ from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.alerting import retry_delay
 from maintenance.store import alerts
-from maintenance.store.alerts import Notice, Text
+from maintenance.store.alerts import Notice
 from maintenance.wording import duration, plural
 
 from .targets import Target, targets_of
+from .texts import MOST_SENT_SINGLY, digest
 
 logger = logging.getLogger("maintenance")
 
@@ -26,9 +27,6 @@ logger = logging.getLogger("maintenance")
 PATIENCE_SECONDS = 90
 _CLAIM_SECONDS = PATIENCE_SECONDS + 30
 _EXIT_SECONDS = 5
-#: More notices than this for one target, as when beat dies, go out as one message.
-_MOST_SENT_SINGLY = 10
-_MOST_IN_DIGEST = 50
 
 
 class _Delivery:
@@ -45,16 +43,17 @@ class _Delivery:
         delay = retry_delay(unsent[0].attempts) if unsent else 0
         alerts.settle(sent, unsent, delay)
         if unsent:
+            count_unsent = plural(sum(notice.text.alerts for notice in unsent), "alert")
             logger.warning(
                 "Could not deliver %s to %s (%s); will try again in %s.",
-                *(plural(len(unsent), "alert"), self._target.label, self._failure, duration(delay)),
+                *(count_unsent, self._target.label, self._failure, duration(delay)),
             )
 
     def _send(self) -> None:
         texts = [notice.text for notice in self._notices]
         try:
-            if len(texts) > _MOST_SENT_SINGLY:
-                self._target.send(_digest(texts))
+            if len(texts) > MOST_SENT_SINGLY:
+                self._target.send(digest(texts))
                 self._sent = len(texts)
             while self._sent < len(texts) and not self._settled:
                 self._target.send(texts[self._sent])
@@ -99,18 +98,6 @@ def _take_all() -> list[_Delivery]:
         while True:
             taken.append(_under_way.popleft())
     return taken
-
-
-def _digest(texts: list[Text]) -> Text:
-    bad = sum(text.severity > 0 for text in texts)
-    # The newest, because a later alert of the same task is the one that still holds.
-    bodies = [text.body for text in texts[-_MOST_IN_DIGEST:]]
-    if left_out := len(texts) - len(bodies):
-        bodies.insert(
-            0, f"Not shown: {plural(left_out, 'earlier alert')}. See `maintenance status`."
-        )
-    title = f"{plural(len(texts), 'alert')}: {bad:,} raised, {len(texts) - bad:,} ended"
-    return Text(title, "\n\n".join(bodies), max(text.severity for text in texts))
 
 
 @atexit.register

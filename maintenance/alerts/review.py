@@ -1,86 +1,76 @@
 """Compares the status with what operators have been told, and tells them the difference."""
 
 import logging
-from collections.abc import Iterator
 from functools import partial
 
 from maintenance.background import BackgroundCall
 from maintenance.conf import config
 from maintenance.operations import clocks
-from maintenance.rules.alerting import Change, advance
-from maintenance.rules.states import State
+from maintenance.rules.alerting import Alarm, Change, advance
+from maintenance.rules.states import RANK, State
 from maintenance.signals import task_alert
-from maintenance.status.current import Status, TaskStatus, read_status
+from maintenance.status.current import read_status
 from maintenance.store import alerts, registry
-from maintenance.store.alerts import Stored, Text
+from maintenance.store.alerts import Subject
+from maintenance.wording import plural
 
-from . import outbox
-from .alert import ALL_TASKS, Alert, compose
+from . import outbox, texts
+from .alert import Alert, compose
+from .sightings import sightings
 from .targets import targets_of
 
 logger = logging.getLogger("maintenance")
 
 _LOG_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.ERROR)  # by severity
+_MOST_LOGGED = 50
 #: How long one alert's signal receivers may delay the signal for the next alert.
 _RECEIVER_SECONDS = 2
 
 
 def review() -> None:
     """Any number of processes may do this at once: each change is announced by one of them."""
-    raised: list[Alert] = []
-    try:
-        for alert in _changes():
-            raised.append(alert)
-            logger.log(_LOG_LEVELS[alert.severity], "%s", alert.message, extra={"alert": alert})
-    finally:
-        if raised and task_alert.has_listeners(Alert):
-            BackgroundCall(partial(_signal, raised))
+    raised = _announce()
+    if raised and task_alert.has_listeners(Alert):
+        BackgroundCall(partial(_signal, raised))
+    for alert in raised[:_MOST_LOGGED]:
+        logger.log(_LOG_LEVELS[alert.severity], "%s", alert.message, extra={"alert": alert})
+    if unlogged := raised[_MOST_LOGGED:]:
+        level = _LOG_LEVELS[max(alert.severity for alert in unlogged)]
+        logger.log(level, "%s not logged.", plural(len(unlogged), "more alert"))
     outbox.dispatch()
 
 
-def _changes() -> Iterator[Alert]:
-    # The alarms are read before the status. So a sweeper whose status is out of date also has an
-    # old version of the alarm, and its conditional write fails.
-    now, stored = alerts.read_alarms()
+def _announce() -> list[Alert]:
+    """Stores and posts every change in one transaction. Returns the alerts, worst first."""
+    # The ledger is read before the status. So a sweeper whose status is out of date also has an
+    # old version of the ledger, and its conditional write fails.
+    ledger = alerts.read_ledger()
     status = read_status()
-    if any(task.severity and task.facts.on_estimate for task in status.tasks):
+    if any(task.severity and task.facts.on_estimate for task in status.tasks) and status.sound:
         # Lateness that rests on an estimated start may vanish once the real one is stored.
         clocks.start()
         status = read_status()
+    # Register a bad task, or a sweeper that lacks its code would think it was forgotten.
+    unregistered = [t.facts.spec for t in status.tasks if t.severity and not t.facts.first_seen_at]
+    if unregistered and status.sound:
+        registry.register(unregistered)
+
+    changed: dict[Subject, Alarm] = {}
+    raised = []
+    for seen in sightings(status, ledger):
+        new, change, state = advance(seen.alarm, seen.state, ledger.now, failed=bool(seen.failure))
+        if new != ledger.alarm(seen.subject.id):
+            changed[seen.subject] = new
+        if change:
+            incident = seen.alarm if change == Change.FORGOTTEN else new
+            raised.append(compose(seen, change, state, incident, status, ledger.now))
+    raised.sort(key=lambda alert: (-alert.severity, RANK[State(alert.state or State.NEW)]))
     keys = [target.key for target in targets_of(config().notify)]
-    for name, severity, task in _severities(status, stored):
-        old, version = stored.get(name, Stored())
-        new, change = advance(old, severity, now)
-        if new == old:
-            continue
-        if task and severity and not task.facts.first_seen_at:
-            # Register the task, or a sweeper that lacks its code would think it was forgotten.
-            registry.register([task.facts.spec])
-        incident = old if change == Change.FORGOTTEN else new
-        alert = compose(name, change, incident, status, task, now) if change else None
-        text = _text(alert) if alert else None
-        if alerts.replace_alarm(name, version, new, text, keys) and alert:
-            yield alert
-
-
-def _severities(
-    status: Status, stored: dict[str, Stored]
-) -> Iterator[tuple[str, int | None, TaskStatus | None]]:
-    yield ALL_TASKS, status.severity if status.error else 0, None
-    if status.error:
-        return  # one alert, not one for each task; and no task has been seen to recover
-    # A forgotten task whose code is still there shows as new and unregistered.
-    known = {t.name: t for t in status.tasks if t.state != State.NEW or t.facts.first_seen_at}
-    for name, task in known.items():
-        yield name, task.severity, task
-    for name in sorted(stored.keys() - known.keys() - {ALL_TASKS}):
-        yield name, None, None
-
-
-def _text(alert: Alert) -> Text:
-    # The text carries its time, because a retry may deliver it hours later.
-    body = f"{alert.message}\nAs of {alert.at:%Y-%m-%d %H:%M:%S} UTC."
-    return Text(alert.title, body, alert.severity)
+    # While the status is unsound no job is looked at, so its failure is still owed an alert.
+    spent = ledger if status.sound else ledger._replace(failures=[], of_tasks={})
+    if not (changed or spent.failures or spent.of_tasks):
+        return []
+    return raised if alerts.store(spent, changed, texts.of_review(raised), keys) else []
 
 
 def _signal(raised: list[Alert]) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NoReturn
 
 from maintenance.status.current import TaskStatus
-from maintenance.status.diagnosis import summary
+from maintenance.status.diagnosis import headline
 from maintenance.status.names import find_task
 from maintenance.wording import plural
 
@@ -20,7 +20,7 @@ class Check(Subcommand):
       0  OK
       1  WARNING   a task is overrunning, or paused for longer than its max_wait
       2  CRITICAL  a task is starved, overdue or failing
-      3  UNKNOWN   the state cannot be read, or the command line is wrong
+      3  UNKNOWN   the database cannot be read or written, or the command line is wrong
 
     Needs no broker or worker.
     """
@@ -40,6 +40,8 @@ class Check(Subcommand):
 
     def handle(self, options: Namespace) -> int:
         status = readable_status()
+        if status.refusal:
+            self.fail(status.refusal)
         chosen = {find_task(status, name).name for name in options.tasks or ()}
         tasks = [task for task in status.tasks if not chosen or task.name in chosen]
         severity = max((task.severity for task in tasks), default=0)
@@ -59,8 +61,12 @@ class Check(Subcommand):
 
 
 def _trouble(tasks: list[TaskStatus]) -> str:
-    bad = [task for task in tasks if task.severity]
-    named = [f"{task.name} {summary(task.findings[0])}" for task in bad[:_MOST_NAMED]]
+    # Each task's worst job comes first, so that one task's many jobs do not hide another task.
+    troubles = (
+        (place, task, found) for task in tasks for place, found in enumerate(task.troubles())
+    )
+    bad = sorted(troubles, key=lambda trouble: trouble[0])
+    named = [headline(task, finding) for _, task, finding in bad[:_MOST_NAMED]]
     more = len(bad) - len(named)
     return "; ".join([*named, f"and {more:,} more"] if more else named)
 

@@ -12,24 +12,32 @@ class Forget(Subcommand):
     """Drop a renamed or removed task's waiting calls, streak and state.
 
     The dropped calls never run. Its history is kept, and a run in progress is left to finish.
+
+    With --job, --lease or --failures it drops no call. It then clears what is on record against
+    some jobs: a failure, lateness, or work that gave up.
+
+    examples:
+      maintenance forget sync --job 'tenant-1*'
+      maintenance forget sync --failures
     """
 
     name = "forget"
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("task", metavar="TASK", help="a task's name, or that of a hold")
-        parser.add_argument(
-            "--lease",
-            help="for a tenant that is gone: clear only the failure, lateness or given-up work "
-            "on this lease, and drop no call",
-        )
+        only = parser.add_mutually_exclusive_group()
+        only.add_argument("--job", help="only the jobs with this name, id or pattern")
+        only.add_argument("--lease", help="only the jobs on this lease, or on a pattern of leases")
+        only.add_argument("--failures", action="store_true", help="only the failures, of all jobs")
         add_operator_arguments(parser)
 
     def handle(self, options: Namespace) -> None:
-        name = find_task(readable_status(), options.task).name
-        if options.lease is not None:
-            actions.forget_lease(name, options.lease, operator_from(options))
-            self.say(f"Forgot what was on record against {name!r} on {options.lease!r}.")
+        task = find_task(readable_status(), options.task)
+        name = task.name
+        if options.failures or options.job is not None or options.lease is not None:
+            by = operator_from(options)
+            cleared = actions.forget_jobs(task, by, job=options.job, lease=options.lease)
+            self.say(f"Cleared {plural(cleared, 'job')} of {name!r}, and dropped no call.")
             return
         dropped = actions.forget(name, operator_from(options))
         self.say(f"Forgot {name!r}, and dropped {plural(dropped, 'waiting call')}.")

@@ -11,6 +11,7 @@ from maintenance import times
 from maintenance.conf import config
 from maintenance.status.report import (
     ActionRecord,
+    JobFigures,
     LeaseFigures,
     Report,
     TaskFigures,
@@ -22,14 +23,15 @@ from .base import Subcommand, readable_status
 
 _SECTIONS = {
     "tasks": TaskFigures._fields,
+    "jobs": JobFigures._fields,
     "leases": LeaseFigures._fields,
     "actions": ActionRecord._fields,
 }
-_MOST_LEASES = 100
+_MOST_ROWS = 100
 _FORMULA_START = re.compile(r'(^|;)(?=[ "]*[=+\-@])')
 _TASK_COLUMNS = (
     "TASK", "STREAKS", "OPEN", "MEDIAN", "P95", "WORST", "MAX WAIT", "OVER", "LONGEST GAP", "RUNS",
-    "FAILURES", "TOP BLOCKERS",
+    "FAILURES", "TICKS REPLACED", "DROPPED", "TOP BLOCKERS",
 )  # fmt: skip
 
 
@@ -89,10 +91,15 @@ class ShowReport(Subcommand):
         self.say(f"From {times.local(report.since)} to {times.local(report.until)}")
         tables: dict[str, tuple[Sequence[str], Iterable[Sequence[object]], int | None]] = {
             "tasks": (_TASK_COLUMNS, map(_task_row, report.tasks), None),
+            "jobs": (
+                ("TASK", "JOB", "FAILURES", "LAST FAILURE"),
+                ((*row[:3], times.local(row.last_failure_at)) for row in report.jobs),
+                _MOST_ROWS,
+            ),
             "leases": (
                 ("LEASE", "SLOTS", "HOLDS", "HELD FOR", "UTILISATION"),
                 map(_lease_row, report.leases),
-                _MOST_LEASES,
+                _MOST_ROWS,
             ),
             "actions": (
                 ("WHEN", "WHO", "ACTION", "OF", "DETAIL", "REASON"),
@@ -105,7 +112,7 @@ class ShowReport(Subcommand):
             if getattr(report, section):
                 self.table(*tables[section])
             else:
-                self.say(f"No {section} in this range.")
+                self.say(f"No {'failures' if section == 'jobs' else section} in this range.")
 
     def _csv(self, data: dict[str, Any], sections: list[str]) -> None:
         """Write all sections as one table, in which `section` says which columns a row fills."""
@@ -128,6 +135,8 @@ def _task_row(row: TaskFigures) -> tuple[object, ...]:
         None if row.longest_gap is None else duration(row.longest_gap),
         row.runs,
         row.failures,
+        row.ticks_replaced,
+        row.ticks_dropped,
         "; ".join(f"{name}, {duration(cost)}" for name, cost in row.top_blockers.items()),
     )
 

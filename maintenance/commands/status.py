@@ -8,9 +8,9 @@ from maintenance import times
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Scope
-from maintenance.rules.states import State
+from maintenance.rules.states import RANK, Finding, State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.status.diagnosis import describe_pause
+from maintenance.status.diagnosis import describe_pause, summary
 from maintenance.wording import duration, plural
 
 from .base import Subcommand
@@ -18,6 +18,7 @@ from .base import Subcommand
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _MOST_LEASES = 100
 _MOST_WAITERS = 3
+_MOST_JOBS = 50
 _TASK_COLUMNS = (
     "TASK", "STATE", "FOR", "DEFERRED SINCE", "COUNT", "REASON", "BLOCKED BY", "LAST SUCCESS",
     "NEXT DUE",
@@ -81,6 +82,11 @@ class ShowStatus(Subcommand):
             self.table(_TASK_COLUMNS, (_task_row(task, now) for task in status.tasks))
         elif not status.error:
             self.say("No guarded task is known.")
+        if jobs := [(task, found) for task in status.tasks for found in _named_troubles(task)]:
+            self.say("")
+            jobs.sort(key=lambda job: RANK[job[1].state])
+            job_rows = ((task.name, task.job_name(found), summary(found)) for task, found in jobs)
+            self.table(("TASK", "JOB", "STATE"), job_rows, limit=_MOST_JOBS)
         if status.leases:
             self.say("")
             rows = (row for lease in status.leases for row in _lease_rows(lease, now))
@@ -106,6 +112,10 @@ def _task_row(task: TaskStatus, now: float) -> tuple[object, ...]:
     )
 
 
+def _named_troubles(task: TaskStatus) -> list[Finding]:
+    return [finding for finding in task.troubles() if task.job_name(finding)]
+
+
 def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
     """One row for each holder."""
     front = [waiter.task for waiter in lease.waiters[:_MOST_WAITERS]]
@@ -127,6 +137,10 @@ def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:
 def _notes(status: Status, now: float) -> Iterator[str]:
     for pause in status.pauses:
         yield (f"{pause.name}: " if pause.scope == Scope.TASK else "") + describe_pause(pause, now)
+    if status.refusal:
+        yield f"No task can start: {status.refusal}."
     for task in status.tasks:
-        if task.state == State.UNKNOWN and not status.error:
+        if expired := sum(wait.expired_ticks for wait in task.facts.waits):
+            yield f"{task.name}: {plural(expired, 'tick')} expired without running."
+        if task.state == State.UNKNOWN and status.sound:
             yield f"{task.name}: {task.findings[0].detail}"

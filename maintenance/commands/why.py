@@ -1,7 +1,7 @@
 from argparse import ArgumentParser, Namespace
 
 from maintenance.status.diagnosis import diagnose
-from maintenance.status.names import find_task
+from maintenance.status.names import find_jobs, find_task
 
 from .base import Subcommand, readable_status
 
@@ -13,7 +13,11 @@ class Why(Subcommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("task", metavar="TASK", help="a task's name, or that of a hold")
+        parser.add_argument("--job", help="only this job, by its name, its id or a pattern")
 
     def handle(self, options: Namespace) -> None:
         status = readable_status()
-        self.say(*diagnose(status, find_task(status, options.task)))
+        task = find_task(status, options.task)
+        if options.job is not None:
+            task = find_jobs(task, options.job)[0].status
+        self.say(*diagnose(status, task))

@@ -7,7 +7,7 @@ from django.db import migrations, models
 from django.db.models import F
 from django.db.models.functions import Coalesce
 
-from maintenance.models.base import NameField
+from maintenance.models.base import ExactTextField, NameField
 from maintenance.rules.digests import digest
 
 _QUEUED = ("ready", "backlog", "granted", "lapsed", "asleep", "expired")
@@ -99,9 +99,19 @@ def convert_calls(apps: Any, editor: Any) -> None:
         tasks.filter(name=name).update(spec=json.dumps(spec))
 
 
+def convert_alarms(apps: Any, editor: Any) -> None:
+    """Format 1 kept the severities announced, so each state of those severities counts as told."""
+    states = {"1": "overrunning paused", "2": "failing overdue starved", "3": "unknown"}
+    alarms = _rows(apps, editor, "Alarm")
+    alarms.update(task=F("id"))
+    for told in list(alarms.values_list("told", flat=True).distinct()):
+        alarms.filter(told=told).update(told=" ".join(states[severity] for severity in told))
+    _rows(apps, editor, "Notice").filter(severity__gt=0).update(raised=1)
+
+
 def prepare_way_back(apps: Any, editor: Any) -> None:
     """The app refuses to migrate back while calls are parked, so only holds and leftovers go."""
-    for model in ("Call", "Claim", "Message"):
+    for model in ("Call", "Claim", "Message", "Alarm"):
         _rows(apps, editor, model).all().delete()
     tasks = _rows(apps, editor, "Task")
     for name, text in list(tasks.values_list("name", "spec")):
@@ -198,6 +208,21 @@ class Migration(migrations.Migration):
             task=NameField(),
             dropped_at=models.FloatField(db_index=True),
             replaced=models.BooleanField(),
+        ),
+        migrations.RenameField("alarm", "task", "id"),
+        migrations.RemoveField("alarm", "version"),
+        migrations.AlterField("alarm", "told", models.CharField(max_length=64)),
+        *_add(
+            "alarm",
+            task=NameField(default=""),
+            job_name=ExactTextField(default=""),
+            cleared=models.BooleanField(default=False),
+        ),
+        *_add(
+            "notice", alerts=models.IntegerField(default=1), raised=models.IntegerField(default=0)
+        ),
+        migrations.RunPython(
+            convert_alarms, migrations.RunPython.noop, hints={"model_name": "alarm"}
         ),
         migrations.RunPython(
             convert_calls, migrations.RunPython.noop, hints={"model_name": "call"}

@@ -8,12 +8,14 @@ from .base import ExactTextField, NameField, Table
 class Alarm(Table):
     """The stored form of `rules.alerting.Alarm`."""
 
-    task = NameField(primary_key=True)
-    version = models.BigIntegerField()
-    told = models.CharField(max_length=3)
+    id = NameField(primary_key=True)  # the job's; the task's name in a row from format 1
+    task = NameField()
+    job_name = ExactTextField()
+    told = models.CharField(max_length=64)
     raised_at = models.FloatField()
     good_since = models.FloatField(null=True)
     calm_seconds = models.FloatField()
+    cleared = models.BooleanField()
 
 
 class Failure(Table):
@@ -29,12 +31,14 @@ class Failure(Table):
 
 
 class Notice(Table):
-    """One alert that one `NOTIFY` target has yet to receive."""
+    """One alert, or a digest, that one `NOTIFY` target has yet to receive."""
 
     target = models.CharField(max_length=64)  # a keyed hash: a URL is a secret
     title = ExactTextField()
     body = ExactTextField()
     severity = models.SmallIntegerField()
+    alerts = models.IntegerField()
+    raised = models.IntegerField()
     created_at = models.FloatField()
     due_at = models.FloatField()
     attempts = models.IntegerField()

@@ -4,8 +4,11 @@ from maintenance.exceptions import OperationError
 from maintenance.rules.calls import Call
 from maintenance.rules.limits import LimitError, checked_name, seconds
 from maintenance.rules.records import Pause, Scope, StreakEnd
+from maintenance.rules.states import State
+from maintenance.status.current import TaskStatus
+from maintenance.status.names import find_jobs, jobs_on_lease
 from maintenance.store import operations, sweeping
-from maintenance.store.operations import Operator
+from maintenance.store.operations import ClearedJobs, Operator
 from maintenance.wording import duration, plural
 
 from . import clocks
@@ -59,11 +62,33 @@ def forget(task: str, by: Operator) -> int:
     return len(waiting)
 
 
-def forget_lease(task: str, lease: str, by: Operator) -> None:
-    """For a tenant that is gone: clear the task's failure, lateness or lost work on one lease."""
-    names = checked_name(task, "task name"), checked_name(lease, "lease name")
-    if not operations.forget_lease(*names, by):
-        raise OperationError(f"Nothing is on record against {task!r} on {lease!r}.")
+def forget_jobs(
+    task: TaskStatus, by: Operator, *, job: str | None = None, lease: str | None = None
+) -> int:
+    """Clear the failures, lateness and given-up work of some jobs, and drop no call.
+
+    `job` and `lease` are names or patterns. With neither, it clears every failure and no more.
+    """
+    if job is not None:
+        chosen = find_jobs(task, checked_name(job, "job name"))
+        what = f"job {chosen[0].name or job if len(chosen) == 1 else job}"
+    elif lease is not None:
+        chosen, what = jobs_on_lease(task, checked_name(lease, "lease name")), f"on lease {lease}"
+    else:
+        chosen, what = list(task.jobs().values()), "failures"
+    failures_only = job is None and lease is None
+    late = {
+        one.job.id: finding.detail
+        for one in chosen
+        for finding in one.status.findings
+        if finding.state == State.OVERDUE and finding.detail and not failures_only
+    }
+    if late:
+        clocks.start()  # a schedule may have no stored state yet
+    jobs = ClearedJobs({one.job.id for one in chosen}, late, failures_only)
+    if cleared := operations.forget_jobs(task.name, jobs, by, what):
+        return cleared
+    raise OperationError(f"Nothing is on record against {task.name!r} ({what}).")
 
 
 def _target(scope: Scope, name: str) -> str:

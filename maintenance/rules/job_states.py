@@ -65,8 +65,20 @@ def note_refusal(decision: Decision, call: Call, since: float) -> float:
     return since
 
 
+def clear(decision: Decision, state: JobState, failure_only: bool) -> bool:
+    """An operator's doing. Returns whether there was anything to clear."""
+    cleared = replace(state, failed_at=None, failure="", retrying_since=None)
+    if not failure_only:
+        cleared = replace(cleared, succeeded_at=None, refused_since=None)
+    decision.changes.job_states[state.job.id] = _worth_a_row(cleared)
+    return cleared != state
+
+
 def _store(decision: Decision, call: Call, state: JobState) -> None:
-    facts = (state.succeeded_at, state.failed_at, state.retrying_since, state.refused_since)
-    worth_a_row = call.job.kind == JobKind.SCHEDULED or any(facts)
     current = replace(state, job=call.job, lease_set=call.lease_set, seen_at=decision.now)
-    decision.changes.job_states[call.job.id] = current if worth_a_row else None
+    decision.changes.job_states[call.job.id] = _worth_a_row(current)
+
+
+def _worth_a_row(state: JobState) -> JobState | None:
+    facts = (state.succeeded_at, state.failed_at, state.retrying_since, state.refused_since)
+    return state if state.job.kind == JobKind.SCHEDULED or any(facts) else None

@@ -34,6 +34,13 @@ def of_leases(task: str, lease_set: tuple[str, ...]) -> Job:
     return Job(digest(task, *lease_set), JobKind.LEASES)
 
 
+def shown_name(job: Job, lease_set: tuple[str, ...], usual_leases: tuple[str, ...]) -> str:
+    """What operators know it by. Empty if the task's name says it all."""
+    if job.kind == JobKind.SCHEDULED:
+        return job.name or job.id[:SHORT_ID_LENGTH]
+    return job.name or ("" if lease_set == usual_leases else ", ".join(lease_set))
+
+
 def keyed(task: str, key: str) -> Job:
     return Job(digest(task, [key]), JobKind.KEYED, key)
 

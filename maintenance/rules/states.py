@@ -31,13 +31,8 @@ class State(StrEnum):
 
 
 RANK = {state: rank for rank, state in enumerate(State)}
-_SEVERITY = {
-    State.UNKNOWN: 3,
-    State.STARVED: 2,
-    State.OVERDUE: 2,
-    State.FAILING: 2,
-    State.OVERRUNNING: 1,
-}
+CRITICAL = frozenset({State.STARVED, State.OVERDUE, State.FAILING})
+_SEVERITY = {State.UNKNOWN: 3, **dict.fromkeys(CRITICAL, 2), State.OVERRUNNING: 1}
 
 
 class Wait(NamedTuple):
@@ -83,6 +78,7 @@ class Finding(NamedTuple):
     detail: str = ""
     job: Job | None = None  # None if it concerns the task as a whole
     retrying: bool = False  # it fails, but has not failed for good
+    expired: bool = False  # all that waits is the place of a tick that has expired
 
     @property
     def severity(self) -> int:
@@ -105,6 +101,11 @@ def findings(facts: Facts, pauses: Sequence[Pause], now: float) -> list[Finding]
     errors = [facts.error, *(schedule.error for schedule in facts.schedules if schedule.enabled)]
     found += [Finding(State.UNKNOWN, detail=error) for error in errors if error]
     return sorted(found, key=lambda f: (RANK[f.state], -f.severity, -(f.seconds or 0)))
+
+
+def failure_of(job: JobState, now: float) -> Finding:
+    age = now - (job.failed_at or now)
+    return Finding(State.FAILING, age, None, job.lease_set, job.failure, job.job)
 
 
 def waits_of(facts: Facts) -> list[Wait]:
@@ -151,12 +152,14 @@ def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Find
             continue
         paused = [pause for pause in pauses if pause.covers(spec.name, wait.lease_set)]
         counted = counted_wait(wait.since, now, window_from(wait.options.window), paused)
-        if counted > wait.options.max_wait:
-            yield Finding(
-                State.STARVED, counted, wait.options.max_wait, wait.lease_set, job=wait.job
-            )
         state = State.PAUSED if any(pause.ends_at > now for pause in paused) else State.WAITING
-        yield Finding(state, now - wait.since, wait.options.max_wait, wait.lease_set, job=wait.job)
+        limit, expired = wait.options.max_wait, bool(wait.expired_ticks and not wait.calls)
+        found = Finding(
+            state, now - wait.since, limit, wait.lease_set, "", wait.job, False, expired
+        )
+        if counted > limit:
+            yield found._replace(state=State.STARVED, seconds=counted)
+        yield found
     leases = (*spec.leases, *(lease for holder in facts.holds for lease in holder.leases))
     if any(pause.covers(spec.name, leases) for pause in in_force):
         yield Finding(State.PAUSED)
@@ -185,8 +188,7 @@ def _runs(facts: Facts, now: float) -> Iterator[Finding]:
     limit = facts.spec.options.max_wait
     for job in facts.job_states:
         if job.failed_at is not None:
-            age = now - job.failed_at
-            yield Finding(State.FAILING, age, None, job.lease_set, job.failure, job.job)
+            yield failure_of(job, now)
         elif job.retrying_since is not None and now - job.retrying_since > limit:
             age = now - job.retrying_since
             yield Finding(State.FAILING, age, limit, job.lease_set, job.failure, job.job, True)

@@ -52,12 +52,11 @@ class Templates:
         return values | models
 
     def _checked_placeholders(self, templates: tuple[str, ...]) -> set[str]:
-        names = {
-            re.split(r"[.\[]", field)[0]
-            for template in templates
-            for _, field, _, _ in Formatter().parse(template)
-            if field is not None
-        }
+        try:
+            fields = [part[1] for template in templates for part in Formatter().parse(template)]
+        except ValueError as error:
+            raise ValueError(f"{self._option} is not a valid template: {error}.") from None
+        names = {re.split(r"[.\[]", field)[0] for field in fields if field is not None}
         parameters = self.signature.parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         for name in sorted(names):

@@ -1,8 +1,9 @@
 """The one answer that the admin, the commands, the metrics and the alerts all show."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, close_old_connections
@@ -11,9 +12,12 @@ from maintenance.celery.discovery import guarded_tasks, import_problem
 from maintenance.celery.guard import guard_of
 from maintenance.conf import config
 from maintenance.exceptions import StoreUnavailableError
+from maintenance.rules import jobs
 from maintenance.rules.calls import Call
+from maintenance.rules.digests import digest
+from maintenance.rules.jobs import Job, JobKind
 from maintenance.rules.queue import blocks, rank
-from maintenance.rules.records import Block, Pause, Scope
+from maintenance.rules.records import Block, JobState, Pause, Scope
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
@@ -47,6 +51,66 @@ class TaskStatus:
     def next_due_at(self) -> float | None:
         return min((s.due_at for s in self.facts.schedules if s.due_at), default=None)
 
+    @property
+    def plain_job(self) -> Job:
+        """The job that stands for the task as a whole."""
+        return jobs.of_leases(self.name, self._usual_leases)
+
+    @property
+    def _usual_leases(self) -> tuple[str, ...]:
+        return self.facts.spec.leases if self.facts.spec.fixed else ()
+
+    def job_of(self, finding: Finding) -> Job:
+        if finding.job:
+            return finding.job
+        if finding.state == State.OVERDUE and finding.detail:  # a schedule with no known job
+            return Job(digest(self.name, [], finding.detail), JobKind.SCHEDULED, finding.detail)
+        return self.plain_job
+
+    def job_name(self, finding: Finding) -> str:
+        usual = self._usual_leases
+        return jobs.shown_name(self.job_of(finding), finding.lease_set or usual, usual)
+
+    def troubles(self) -> list[Finding]:
+        """The worst finding of each job that is bad, worst first."""
+        worst: dict[str, Finding] = {}
+        for finding in self.findings:
+            if finding.severity:
+                worst.setdefault(self.job_of(finding).id, finding)
+        return list(worst.values())
+
+    def jobs(self, also: Sequence[JobState] = ()) -> dict[str, "JobStatus"]:
+        """By id, worst first: the jobs that something holds for, and those of `also`."""
+        found: dict[str, JobStatus] = {}
+
+        def part(finding: Finding) -> TaskStatus:
+            job = self.job_of(finding)
+            if job.id not in found:
+                facts = replace(self.facts, waits=[], holds=[], job_states=[])
+                found[job.id] = JobStatus(job, self.job_name(finding), TaskStatus(facts, []))
+            return found[job.id].status
+
+        for finding in self.findings:
+            part(finding).findings.append(finding)
+        for state in also:
+            healthy = Finding(State.OK, lease_set=state.lease_set, job=state.job)
+            part(healthy).findings.append(healthy)
+        for wait in self.facts.waits:
+            if wait.job and wait.job.id in found:
+                found[wait.job.id].status.facts.waits.append(wait)
+        for holder in self.facts.holds:
+            found[holder.job.id].status.facts.holds.append(holder)
+        for state in self.facts.job_states:
+            if state.job.id in found:
+                found[state.job.id].status.facts.job_states.append(state)
+        return found
+
+
+class JobStatus(NamedTuple):
+    job: Job
+    name: str  # empty if the task's name says it all
+    status: TaskStatus  # the task's, as if it had no other job
+
 
 @dataclass(frozen=True, slots=True)
 class LeaseStatus:
@@ -67,10 +131,15 @@ class Status:
     pauses: list[Pause]  # those in force
     blocks: dict[str, Block | None]  # by call id: what stops each ready call
     error: str = ""
+    refusal: str = ""  # why the database, though it can be read, would refuse writes
+
+    @property
+    def sound(self) -> bool:
+        return not (self.error or self.refusal)
 
     @property
     def severity(self) -> int:
-        return 3 if self.error else max((task.severity for task in self.tasks), default=0)
+        return max((task.severity for task in self.tasks), default=0) if self.sound else 3
 
     def task(self, name: str) -> TaskStatus | None:
         return next((task for task in self.tasks if task.name == name), None)
@@ -83,7 +152,7 @@ class Status:
     def as_json(self) -> dict[str, Any]:
         now = self.now or 0
         return {
-            **_present(now=_iso(self.now), error=self.error),
+            **_present(now=_iso(self.now), error=self.error or self.refusal),
             "tasks": [_task_json(task) for task in self.tasks],
             "leases": [_lease_json(lease, now) for lease in self.leases],
         }
@@ -105,13 +174,14 @@ def read_status() -> Status:
         tasks = [TaskStatus(Facts(spec), unknown) for spec in sorted(specs, key=lambda s: s.name)]
         return Status(None, tasks, [], [], {}, cause)
 
-    for name, problem in errors.items():
-        seen.facts[name].error = problem
+    for name, facts in seen.facts.items():
+        facts.error = seen.refusal or errors.get(name, facts.error)
     tasks = [TaskStatus(f, findings(f, seen.pauses, seen.now)) for f in seen.facts.values()]
     in_force = [pause for pause in seen.pauses if pause.ends_at > seen.now]
     verdicts = blocks(seen.claims, config().slots_of, in_force, seen.now)
     leases = _leases(seen, in_force, verdicts)
-    return Status(seen.now, sorted(tasks, key=_worst_first), leases, in_force, verdicts)
+    tasks.sort(key=_worst_first)
+    return Status(seen.now, tasks, leases, in_force, verdicts, refusal=seen.refusal)
 
 
 def local_specs() -> tuple[list[Spec], dict[str, str]]:
@@ -193,7 +263,21 @@ def _task_json(task: TaskStatus) -> dict[str, Any]:
         last_success_at=_iso(facts.last_success_at),
         next_due_at=_iso(task.next_due_at),
         waiting_calls=sum(wait.calls for wait in facts.waits) or None,
+        expired_ticks=sum(wait.expired_ticks for wait in facts.waits) or None,
         max_wait=facts.spec.options.max_wait,
+        job=task.job_name(task.findings[0]),
+        bad_jobs=[_job_json(task, finding) for finding in task.troubles()] or None,
+    )
+
+
+def _job_json(task: TaskStatus, finding: Finding) -> dict[str, Any]:
+    return _present(
+        job=task.job_name(finding),
+        job_id=task.job_of(finding).id,
+        state=str(finding.state),
+        seconds=finding.seconds and round(finding.seconds, 3),
+        leases=list(finding.lease_set) or None,
+        failure=str(finding.detail) if finding.state == State.FAILING else None,
     )
 
 
@@ -201,6 +285,7 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
     holders = [
         _present(
             task=call.task,
+            job=call.job.name,
             task_id=call.origin.task_id,
             fence=call.hold.fence,
             host=call.hold.host,
@@ -213,7 +298,9 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
         for call in lease.holders
     ]
     waiters = [
-        _present(task=call.task, stage=str(call.stage), deadline=_iso(call.deadline))
+        _present(
+            task=call.task, job=call.job.name, stage=str(call.stage), deadline=_iso(call.deadline)
+        )
         for call in lease.waiters
     ]
     return _present(

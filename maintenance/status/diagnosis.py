@@ -13,6 +13,7 @@ from .current import LeaseStatus, Status, TaskStatus
 from .queues import places_of
 
 _MOST_LISTED = 3
+_MOST_JOBS = 10
 _REASONS: dict[str, str] = {
     Reason.NO_WORKER: "It was woken, but no worker has taken it from its queue.",
     Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content.",
@@ -26,7 +27,14 @@ def diagnose(status: Status, task: TaskStatus) -> list[str]:
     sentences = [f"{task.name} {summary(task.findings[0])}."]
     if status.now is not None:
         sentences += _details(status, task, status.now)
+        sentences += _other_jobs(task)
     return [printable(sentence) for sentence in sentences]
+
+
+def headline(task: TaskStatus, finding: Finding) -> str:
+    """One finding, with the task and the job that it concerns."""
+    job = task.job_name(finding)
+    return f"{task.name}{f' [{job}]' if job else ''} {summary(finding)}"
 
 
 def summary(finding: Finding) -> str:
@@ -45,6 +53,8 @@ def summary(finding: Finding) -> str:
             return "new: it has not succeeded yet"
         case State.OK:
             return "ok"
+        case State.PAUSED | State.WAITING | State.STARVED if finding.expired:
+            return f"{finding.state}: its tick expired, with no run for {age} (limit {limit})"
         case State.PAUSED if finding.seconds is not None:
             return f"paused, with work waiting for {age} (limit {limit})"
         case State.PAUSED:
@@ -61,7 +71,8 @@ def describe_pause(pause: Pause, now: float) -> str:
 
 
 def describe_holder(lease: str, holder: Call, now: float) -> str:
-    where = f"{holder.task} on {holder.hold.host}"
+    job = f" [{holder.job.name}]" if holder.job.name else ""
+    where = f"{holder.task}{job} on {holder.hold.host}"
     held_until = holder.hold.held_until
     if holder.hold_expired(now):
         return f"The hold of `{lease}` by {where} expired {duration(now - held_until)} ago."
@@ -78,14 +89,20 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
 
 def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     facts, worst = task.facts, task.findings[0]
-    if worst.lease_set and worst.lease_set != facts.spec.leases:
-        yield f"This concerns {', '.join(f'`{name}`' for name in worst.lease_set)}."
-    for state in (State.OVERDUE, State.FAILING, State.OVERRUNNING):
-        other = next((finding for finding in task.findings if finding.state == state), worst)
+    job, name = task.job_of(worst), task.job_name(worst)
+    if name:
+        yield f"This concerns `{name}`."
+    own = [f for f in task.findings if f.severity and task.job_of(f).id == job.id]
+    for state in (State.STARVED, State.OVERDUE, State.FAILING, State.OVERRUNNING):
+        other = next((finding for finding in own if finding.state == state), worst)
         if other.state != worst.state:
             yield f"Also {summary(other)}."
-    if facts.last_success_at:
-        yield f"Last success {duration(now - facts.last_success_at)} ago."
+    known = next((state for state in facts.job_states if state.job.id == job.id), None)
+    if name and known and known.succeeded_at:
+        yield f"Last success {duration(now - known.succeeded_at)} ago."
+    elif facts.last_success_at:
+        whose = " of any job" if name else ""
+        yield f"Last success{whose} {duration(now - facts.last_success_at)} ago."
     elif worst.state != State.NEW:
         yield "No success on record."
 
@@ -103,6 +120,16 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
         yield from _why_it_waits(status, task, leases, now)
     if facts.streak:
         yield from _earlier_blockers(task, {holder.task for _, holder in holders}, now)
+
+
+def _other_jobs(task: TaskStatus) -> Iterator[str]:
+    first = task.job_of(task.findings[0]).id
+    others = [finding for finding in task.troubles() if task.job_of(finding).id != first]
+    for finding in others[:_MOST_JOBS]:
+        name = task.job_name(finding)
+        yield f"Also{f' `{name}`' if name else ''} {summary(finding)}."
+    if more := len(others[_MOST_JOBS:]):
+        yield f"And {plural(more, 'more bad job')}: `maintenance status --format json` has all."
 
 
 def _why_it_waits(

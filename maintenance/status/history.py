@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from django.db.models import Count, F, Max, Min, OuterRef, Q, Subquery, Sum
 from django.db.models.functions import Greatest, Least
 
-from maintenance.models import Action, PastStreak, Run, Task
+from maintenance.conf import config
+from maintenance.models import Action, DroppedTick, PastStreak, Run, Task
 from maintenance.rules.records import Result
 from maintenance.store import database
+
+from .current import Status
 
 # The ORM cannot group over a window function, and the alternative is to fetch every run.
 _GAPS = (
@@ -51,6 +54,32 @@ def run_totals(since: float, until: float) -> list[RunTotal]:
         seconds=Sum(Least("ended_at", float(until)) - Greatest("started_at", float(since))),
     )
     return [RunTotal(**total) for total in totals]
+
+
+def records_begin(status: Status, now: float) -> float:
+    """Since when runs are on record: the installation, or as far back as history is kept."""
+    oldest_run = Run.objects.order_by("ended_at").values_list("started_at", flat=True).first()
+    installed_at = min((task.facts.first_seen_at or now for task in status.tasks), default=now)
+    holds = (holder.hold.started_at for task in status.tasks for holder in task.facts.holds)
+    return min(max(installed_at, now - config().keep_history), oldest_run or now, *holds)
+
+
+def dropped_ticks(since: float, until: float) -> list[tuple[str, bool, int]]:
+    """The task, whether they were replaced, and how many."""
+    ticks = DroppedTick.objects.filter(dropped_at__gt=since, dropped_at__lte=until)
+    return list(ticks.values_list("task", "replaced").annotate(Count("id")))
+
+
+def job_failures(since: float, until: float) -> list[tuple[str, str, str, int, float]]:
+    """For each job with failed runs: the task, its name and first lease, how many, and the last."""
+    failed = Run.objects.filter(
+        result__in=[str(Result.FAILED), str(Result.LOST)],
+        ended_at__gt=since,
+        ended_at__lte=until,
+        first=True,
+    )
+    jobs = failed.values_list("task", "job_name", "lease")
+    return list(jobs.annotate(Count("id"), Max("ended_at")))
 
 
 def successes(since: float, until: float) -> dict[str, Successes]:

@@ -1,12 +1,14 @@
-"""Finds the task or lease that an operator means, or suggests one."""
+"""Finds the task, job or lease that an operator means, or suggests one."""
 
 import re
 from collections.abc import Collection
 from difflib import get_close_matches
+from fnmatch import fnmatchcase
 
 from maintenance.exceptions import OperationError
+from maintenance.rules.jobs import JobKind
 
-from .current import Status, TaskStatus
+from .current import JobStatus, Status, TaskStatus
 
 _MOST_SUGGESTED = 3
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}")
@@ -27,6 +29,39 @@ def find_task(status: Status, name: str) -> TaskStatus:
     if len(short) == 1:
         return short[0]
     raise UnknownNameError("task", name, [task.name for task in status.tasks])
+
+
+def find_jobs(task: TaskStatus, wanted: str) -> list[JobStatus]:
+    """Worst first: the jobs with this name or id, or else those that fit it as a pattern."""
+    jobs = list(task.jobs(also=task.facts.job_states).values())
+    found = (
+        [job for job in jobs if wanted in (job.name, job.job.id)]
+        or [job for job in jobs if wanted in _name_parts(job)]
+        or [job for job in jobs if fnmatchcase(job.name, wanted)]
+    )
+    if not found:
+        close = " or ".join(map(repr, suggestions(wanted, {job.name for job in jobs} - {""})))
+        hint = f" Did you mean {close}?" if close else ""
+        raise OperationError(
+            f"Nothing is on record against a job {wanted!r} of {task.name!r}.{hint}"
+        )
+    return found
+
+
+def jobs_on_lease(task: TaskStatus, wanted: str) -> list[JobStatus]:
+    """The jobs with a lease of this name, or else with one that fits it as a pattern."""
+    leased = [
+        (job, {lease for finding in job.status.findings for lease in finding.lease_set})
+        for job in task.jobs(also=task.facts.job_states).values()
+    ]
+    return [job for job, leases in leased if wanted in leases] or [
+        job for job, leases in leased if any(fnmatchcase(lease, wanted) for lease in leases)
+    ]
+
+
+def _name_parts(job: JobStatus) -> list[str]:
+    """A schedule's name or a tenant header will do alone."""
+    return job.name.split(", ") if job.job.kind == JobKind.SCHEDULED else []
 
 
 def check_lease(status: Status, name: str) -> None:

@@ -36,6 +36,15 @@ class TaskFigures(NamedTuple):
     successes: int
     failures: int  # lost runs too
     top_blockers: dict[str, float]
+    ticks_replaced: int  # by the next tick
+    ticks_dropped: int  # for any other reason
+
+
+class JobFigures(NamedTuple):
+    task: str
+    job: str
+    failures: int
+    last_failure_at: float
 
 
 class LeaseFigures(NamedTuple):
@@ -61,6 +70,7 @@ class Report:
     since: float
     until: float
     tasks: list[TaskFigures]  # worst wait against `max_wait` first
+    jobs: list[JobFigures]  # those with failures, most first
     leases: list[LeaseFigures]  # busiest first
     actions: list[ActionRecord]  # oldest first
 
@@ -69,6 +79,10 @@ class Report:
             "since": utc(self.since).isoformat(),
             "until": utc(self.until).isoformat(),
             "tasks": [_json(row._asdict()) for row in self.tasks],
+            "jobs": [
+                {**job._asdict(), "last_failure_at": utc(job.last_failure_at).isoformat()}
+                for job in self.jobs
+            ],
             "leases": [_json(row._asdict()) for row in self.leases],
             "actions": [{**a._asdict(), "at": utc(a.at).isoformat()} for a in self.actions],
         }
@@ -83,6 +97,7 @@ class _Tally:
     over_max_wait: int = 0
     costs: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     results: Counter[str] = field(default_factory=Counter)
+    ticks: Counter[bool] = field(default_factory=Counter)  # by whether they were replaced
 
 
 def compile_report(status: Status, since: float, until: float) -> Report:
@@ -103,6 +118,8 @@ def compile_report(status: Status, since: float, until: float) -> Report:
     totals = history.run_totals(since, until)
     for total in totals:
         tallies[total.task].results[total.result] += total.runs
+    for task, replaced, count in history.dropped_ticks(since, until):
+        tallies[task].ticks[replaced] += count
     successes = history.successes(since, until)
     tasks = [
         _task_figures(
@@ -114,9 +131,21 @@ def compile_report(status: Status, since: float, until: float) -> Report:
         )
         for name, tally in tallies.items()
     ]
-    leases = _lease_figures([*totals, *_present_holds(status, since, until)], until - since)
+    on_record = until - max(since, history.records_begin(status, now))
+    leases = _lease_figures([*totals, *_present_holds(status, since, until)], on_record)
     actions = [ActionRecord(*row) for row in history.actions(since, until)]
-    return Report(since, until, sorted(tasks, key=_worst_first), leases, actions)
+    jobs = _job_figures(facts, since, until)
+    return Report(since, until, sorted(tasks, key=_worst_first), jobs, leases, actions)
+
+
+def _job_figures(facts: dict[str, Facts], since: float, until: float) -> list[JobFigures]:
+    jobs: dict[tuple[str, str], JobFigures] = {}
+    for task, name, lease, failures, last in history.job_failures(since, until):
+        job = name or ("" if task in facts and facts[task].spec.fixed else lease)
+        known = jobs.get((task, job), JobFigures(task, job, 0, last))
+        last_at = max(last, known.last_failure_at)
+        jobs[task, job] = JobFigures(task, job, known.failures + failures, last_at)
+    return sorted(jobs.values(), key=lambda row: (-row.failures, row.task, row.job))
 
 
 def _open_streaks(status: Status, now: float, until: float) -> Iterator[StreakSummary]:
@@ -173,6 +202,8 @@ def _task_figures(
         successes=results[Result.SUCCEEDED],
         failures=results[Result.FAILED] + results[Result.LOST],
         top_blockers=dict((+Counter(tally.costs)).most_common(_TOP_BLOCKERS)),
+        ticks_replaced=tally.ticks[True],
+        ticks_dropped=tally.ticks[False],
     )
 
 
@@ -183,7 +214,7 @@ def _lease_figures(totals: list[RunTotal], length: float) -> list[LeaseFigures]:
             holds[total.lease] += total.holds
             held_for[total.lease] += total.seconds
     rows = [
-        LeaseFigures(lease, slots, holds[lease], seconds, seconds / (length * slots))
+        LeaseFigures(lease, slots, holds[lease], seconds, seconds / (max(length, 1e-6) * slots))
         for lease, seconds in held_for.items()
         for slots in [config().slots_of(lease)]
     ]

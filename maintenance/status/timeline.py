@@ -19,6 +19,7 @@ from maintenance.rules.records import Pause, Result, Scope
 from maintenance.rules.states import State
 
 from .current import Status
+from .history import records_begin
 
 BUCKETS = 240
 NAMED_TASKS = 12
@@ -78,10 +79,11 @@ class Timeline(NamedTuple):
     rows: list[Row]  # those that waited too long first, `OTHERS` last
     unnamed: int  # how many tasks share the row `OTHERS`
     pauses: list[Pause]
+    on_record: float  # seconds: less than its length on a site that is younger
 
 
 def read_timeline(status: Status, lease: str, length: float) -> Timeline:
-    """The last `length` seconds of a lease, in four queries."""
+    """The last `length` seconds of a lease, in five queries."""
     assert status.now is not None
     start, bucket = status.now - length, length / BUCKETS
     limits = defaultdict[str, float](lambda: config().defaults.max_wait)
@@ -106,7 +108,9 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     for row in named.values():
         row.holds = list(_joined_holds(row.holds, bucket))
         row.waits = list(_joined_waits(row.waits, bucket))
-    return Timeline(start, status.now, list(named.values()), len(rest), _pauses(lease, start))
+    on_record = status.now - max(start, records_begin(status, status.now))
+    pauses = _pauses(lease, start)
+    return Timeline(start, status.now, list(named.values()), len(rest), pauses, on_record)
 
 
 class _Rows(dict[str, Row]):

@@ -1,6 +1,6 @@
-"""Each task's alarm, and the outbox of its alerts."""
+"""Each job's alarm, and the outbox of its alerts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -9,22 +9,47 @@ from django.db.models import F, Max
 
 from maintenance import models
 from maintenance.rules.alerting import Alarm
+from maintenance.rules.jobs import Job
+from maintenance.rules.records import JobState
+from maintenance.rules.states import State
 
-from . import orm
+from . import database, orm
+from .rows import names_from
+from .session import Session, marks
 
-#: Notices for one target in one claim.
+#: Notices for one target in one claim, and rows in one statement.
 _BATCH = 1000
+#: The step whose `due_at` counts the changes to alarms.
+_VERSION = "alarms"
 
 
-class Stored(NamedTuple):
-    alarm: Alarm = Alarm()
-    version: int = 0
+class Subject(NamedTuple):
+    """The job that an alarm is about."""
+
+    id: str
+    task: str
+    job_name: str
+
+
+class Ledger(NamedTuple):
+    """What has been announced, and the failures that no review has seen."""
+
+    now: float
+    version: float
+    alarms: dict[str, tuple[Subject, Alarm]]  # by job id
+    of_tasks: dict[str, Alarm]  # left by release 0.1, which had one for each task
+    failures: list[JobState]
+
+    def alarm(self, job_id: str) -> Alarm:
+        return self.alarms[job_id][1] if job_id in self.alarms else Alarm()
 
 
 class Text(NamedTuple):
     title: str
     body: str
     severity: int
+    alerts: int = 1  # more than one in a digest
+    raised: int = 0  # how many of those are bad news
 
 
 class Notice(NamedTuple):
@@ -34,36 +59,91 @@ class Notice(NamedTuple):
 
 
 @orm.on_own_connection
-def read_alarms() -> tuple[float, dict[str, Stored]]:
-    """The time, and the alarms by task."""
-    rows = list(models.Alarm.objects.values_list("task", "version", *Alarm._fields))
-    return orm.now(), {
-        task: Stored(Alarm(frozenset(map(int, told)), *times), version)
-        for task, version, told, *times in rows
-    }
+def read_ledger() -> Ledger:
+    version = models.PeriodicStep.objects.filter(name=_VERSION).values_list("due_at", flat=True)
+    ledger = Ledger(orm.now(), version.first() or 0, {}, {}, [])
+    rows = models.Alarm.objects.values_list(*Subject._fields, *Alarm._fields)
+    for job_id, task, name, told, *rest in rows:
+        alarm = Alarm(frozenset(map(State, told.split())), *rest)
+        if task and job_id == task:
+            ledger.of_tasks[task] = alarm
+        else:
+            ledger.alarms[job_id] = Subject(job_id, task, name), alarm
+    columns = (*Job._fields, "task", "lease_set", "failed_at", "failure")
+    for *job, task, leases, at, failure in models.Failure.objects.values_list(*columns):
+        ledger.failures.append(
+            JobState(
+                job=Job(*job),
+                task=task,
+                lease_set=names_from(leases),
+                failed_at=at,
+                failure=failure,
+            )
+        )
+    return ledger
 
 
 @orm.on_own_connection
-def replace_alarm(
-    task: str, version: int, alarm: Alarm, text: Text | None, targets: Collection[str]
+def store(
+    seen: Ledger, alarms: Mapping[Subject, Alarm], texts: list[Text], targets: Collection[str]
 ) -> bool:
-    """Store the alarm and post `text`, or return False if another sweeper has got there first."""
-    told = "".join(map(str, sorted(alarm.told)))
-    fields = {**alarm._asdict(), "told": told, "version": version + 1}
+    """Store the alarms, post the texts, and delete the failures and task alarms of `seen`.
+
+    Returns False, having done nothing, if the ledger has changed since it was read.
+    """
+    rows = [
+        models.Alarm(
+            **subject._asdict(), **alarm._asdict() | {"told": " ".join(sorted(alarm.told))}
+        )
+        for subject, alarm in alarms.items()
+    ]
+    steps = models.PeriodicStep.objects
+    names_its_key = database.django_connection().features.supports_update_conflicts_with_target
     try:
         with orm.atomic():
-            if not version:
-                models.Alarm.objects.bulk_create([models.Alarm(task=task, **fields)])
-            elif not models.Alarm.objects.filter(task=task, version=version).update(**fields):
+            if not seen.version:
+                steps.bulk_create([models.PeriodicStep(name=_VERSION, due_at=1)])
+            elif not steps.filter(name=_VERSION, due_at=seen.version).update(
+                due_at=seen.version + 1
+            ):
                 return False
-            if text:
-                notice = {**text._asdict(), "created_at": orm.now(), "due_at": 0, "attempts": 0}
-                models.Notice.objects.bulk_create(
-                    models.Notice(target=target, **notice) for target in targets
-                )
+            for ids in _batches(list(seen.of_tasks)):
+                models.Alarm.objects.filter(id__in=ids).delete()
+            models.Alarm.objects.bulk_create(
+                rows,
+                batch_size=_BATCH,
+                update_conflicts=True,
+                update_fields=["job_name", *Alarm._fields],
+                unique_fields=["id"] if names_its_key else None,
+            )
+            posted = {"created_at": orm.now(), "due_at": 0, "attempts": 0}
+            models.Notice.objects.bulk_create(
+                models.Notice(target=target, **text._asdict(), **posted)
+                for text in texts
+                for target in targets
+            )
+            # A newer failure of one of these jobs goes too: it falls within the open incident.
+            for ids in _batches([failure.job.id for failure in seen.failures]):
+                models.Failure.objects.filter(id__in=ids).delete()
     except IntegrityError:
         return False
     return True
+
+
+def note_cleared(session: Session, job_ids: Sequence[str]) -> None:
+    """Within the transaction that clears the jobs, so that no review calls it a recovery."""
+    session.upsert("maintenance_periodicstep", "name", [{"name": _VERSION, "due_at": 0}], ())
+    session.write(
+        "UPDATE maintenance_periodicstep SET due_at = due_at + 1 WHERE name = %s", _VERSION
+    )
+    for ids in _batches(job_ids):
+        sql = f"UPDATE maintenance_alarm SET cleared = %s WHERE id IN ({marks(ids)})"
+        session.write(sql, True, *ids)
+        session.delete("maintenance_failure", "id", ids)
+
+
+def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
 
 
 @orm.on_own_connection

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules import backlog, endings, streaks
+from maintenance.rules import backlog, endings, job_states, streaks
 from maintenance.rules.calls import Call
 from maintenance.rules.decision import Decision
 from maintenance.rules.limits import storable
 from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAITING, Ready, Stage
 
-from . import database, restores
+from . import alerts, database, restores
 from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
 from .session import Session
 from .sweeping import ids_where, in_batches
@@ -31,6 +31,12 @@ class Action(NamedTuple):
     verb: str
     scope: Scope
     name: str
+
+
+class ClearedJobs(NamedTuple):
+    ids: set[str]
+    late: dict[str, str]  # by job id, the name of each schedule that is overdue
+    failures_only: bool
 
 
 def _audited(action: Action, change: Callable[[Transaction], tuple[T, str | None]]) -> T:
@@ -145,26 +151,35 @@ def forget(task: str, by: Operator, detail: str) -> None:
     _audited(Action(by, "forget", Scope.TASK, task), change)
 
 
-def forget_lease(task: str, lease: str, by: Operator) -> int:
-    """Clear what is on record against the task's lease sets with this lease. No call is dropped."""
+def forget_jobs(task: str, jobs: ClearedJobs, by: Operator, what: str) -> int:
+    """Clear what is on record against these jobs, and say how many had any. No call is dropped."""
 
     def change(tx: Transaction) -> tuple[int, str | None]:
-        decision = tx.decision
-        sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
-        jobs = map(job_state_from, tx.session.select(sql, task))
-        cleared = {state.job.id for state in jobs if lease in state.lease_set}
-        decision.changes.job_states.update(dict.fromkeys(cleared))
-        expired = tx.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
-        for place in decision.calls.adopt(expired):
-            if lease in place.lease_set:
-                decision.calls.remove(place)
-                cleared.add(place.job.id)
-        if not cleared:
-            return 0, None
-        streaks.close(decision, task, StreakEnd.FORGOTTEN)
-        return len(cleared), f"only on lease {lease}"
+        cleared = _clear_jobs(tx, task, jobs)
+        return cleared, f"only {what}" if cleared else None
 
     return _audited(Action(by, "forget", Scope.TASK, task), change)
+
+
+def _clear_jobs(tx: Transaction, task: str, jobs: ClearedJobs) -> int:
+    decision, cleared = tx.decision, set(jobs.late)
+    sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
+    for state in map(job_state_from, tx.session.select(sql, task)):
+        if state.job.id in jobs.ids and job_states.clear(decision, state, jobs.failures_only):
+            cleared.add(state.job.id)
+    if not jobs.failures_only:
+        expired = tx.reader.where(f"c.task = %s AND c.stage = '{Stage.EXPIRED}'", task)
+        for place in decision.calls.adopt(expired):
+            if place.job.id in jobs.ids:
+                decision.calls.remove(place)
+                cleared.add(place.job.id)
+    for name in jobs.late.values():
+        sql = "UPDATE maintenance_schedule SET watched_since = %s WHERE name = %s"
+        tx.session.write(sql, decision.now, name)
+    if cleared:
+        streaks.close(decision, task, StreakEnd.FORGOTTEN)
+        alerts.note_cleared(tx.session, sorted(cleared))
+    return len(cleared)
 
 
 def mark_restored(by: Operator) -> None:

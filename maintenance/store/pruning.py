@@ -28,7 +28,7 @@ def prune() -> None:
 
 @orm.on_own_connection
 def _old_rows() -> list[QuerySet[Any]]:
-    """Job states are not listed: pruning that of a failing job would make it look healthy."""
+    """Job states are left to `ageing`, since deleting one can change its task's state."""
     now = orm.now()
     old = now - config().keep_history
     past_redelivery = min(old, now - REDELIVERY_SECONDS)

@@ -12,7 +12,7 @@ from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import Facts, Wait
 
-from . import database, restores
+from . import database, restores, write_access
 from .reading import extend_by_heartbeat
 from .registry import spec_from
 from .rows import (
@@ -26,7 +26,7 @@ from .rows import (
     names_from,
     streak_from,
 )
-from .session import Session
+from .session import Session, marks
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,7 @@ class Snapshot:
     facts: dict[str, Facts]
     claims: list[Call]
     pauses: list[Pause]  # those in force, and those that any present wait has lived through
+    refusal: str  # why the database would refuse writes
 
 
 def read(known: Iterable[Spec]) -> Snapshot:
@@ -91,7 +92,14 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
             of(call.task).holds.append(call)
         claims.append(call)
 
-    for row in session.select(f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate"):
+    # Most states are of healthy jobs, and those matter only to `stale_after`.
+    timed = [name for name, known in facts.items() if known.spec.options.stale_after]
+    for row in session.select(
+        f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate "
+        "WHERE COALESCE(failed_at, retrying_since, refused_since) IS NOT NULL"
+        + (f" OR task IN ({marks(timed)})" if timed else ""),
+        *timed,
+    ):
         job_state = job_state_from(row)
         of(job_state.task).job_states.append(job_state)
         oldest = min(oldest, job_state.refused_since or now)
@@ -101,4 +109,6 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
         "WHERE ends_at > %s ORDER BY starts_at",
         oldest,
     )
-    return Snapshot(now, facts, claims, [Pause(*row) for row in pauses])
+    return Snapshot(
+        now, facts, claims, [Pause(*row) for row in pauses], write_access.refusal(session)
+    )

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Callable, Mapping
 
 from maintenance.alerts import outbox, review
+from maintenance.beat import periodic_tasks
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.operations import clocks
-from maintenance.store import database, pruning, sweeping
+from maintenance.store import ageing, database, pruning, sweeping
 
 logger = logging.getLogger("maintenance")
 
@@ -16,6 +17,7 @@ STEPS: dict[str, tuple[float, Callable[[], object]]] = {
     "alerts": (5, review.review),
     "restores": (30, sweeping.look_for_restore),
     "prune": (15, pruning.prune),
+    "ageing": (60, lambda: ageing.age_out_jobs(periodic_tasks.scheduled_elsewhere())),
 }
 
 

@@ -46,6 +46,10 @@ def minus(later: float, earlier: float) -> float:
 def state_of(task: TaskStatus) -> str:
     """The state, and under it the rest of the diagnosis's first sentence."""
     rest = diagnosis.summary(task.findings[0]).removeprefix(task.state).lstrip(":, ")
+    if job := task.job_name(task.findings[0]):
+        rest = f"`{job}`: {rest}"
+    if (bad := len(task.troubles())) > 1:
+        rest += f", and {wording.plural(bad - 1, 'more bad job')}"
     detail = prose(wording.printable(rest))
     return format_html('{}<div class="quiet">{}</div>', badge(task.state), detail)
 

@@ -11,6 +11,7 @@ from maintenance.exceptions import OperationError
 from maintenance.models import Deferral, PastStreak
 from maintenance.operations import actions
 from maintenance.signals import task_deferred
+from maintenance.status.current import read_status
 from maintenance.store.sweeping import cancel_revoked
 
 from .stage import state, streak, table_away
@@ -222,7 +223,7 @@ def test_forgetting_one_lease_clears_its_failure_and_drops_no_call(stage):
     stage.call(sync, 0)
     stage.start(stage.task("import", lease="tenant-2"))
     waiting = stage.call(sync, 2)
-    actions.forget_lease("sync", "tenant-0", actions.operator("ops"))
+    actions.forget_jobs(read_status().task("sync"), actions.operator("ops"), lease="tenant-0")
     assert (state("sync"), waiting.state) == ("waiting", "DEFERRED")
     with pytest.raises(OperationError, match="Nothing is on record"):
-        actions.forget_lease("sync", "tenant-0", actions.operator("ops"))
+        actions.forget_jobs(read_status().task("sync"), actions.operator("ops"), lease="tenant-0")

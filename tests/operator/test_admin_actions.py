@@ -171,8 +171,18 @@ def test_forget_can_clear_one_tenant(stage, admin_client):
     sync = stage.task("sync", lambda tenant: 1 / 0, lease="tenant-{tenant}")
     for tenant in (1, 2):
         stage.call(sync, tenant)
-    admin_client.post(url("task_forget", name="sync"), {"lease": "tenant-1", "reason": "gone"})
+    page, form = url("task_forget", name="sync"), {"reason": "gone"}
+    choices = admin_client.get(page).context["proposal"].form.fields["job"].choices
+    form["job"] = next(value for value, name in choices if name == "tenant-1")
+    admin_client.post(page, form)
     assert [s.lease_set for s in read_status().task("sync").facts.job_states] == [("tenant-2",)]
+
+    admin_client.post(page, {**form, "job": "failures"})
+    assert "no longer bad" in words(admin_client.post(page, form))
+    assert [action.detail for action in Action.objects.order_by("id")] == [
+        "only job tenant-1",
+        "only failures",
+    ]
 
 
 def test_a_mistyped_lease_cannot_be_paused(stage, admin_client):

@@ -3,12 +3,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from maintenance.rules.alerting import RELAPSE_SECONDS, Alarm, advance, retry_delay
+from maintenance.rules.states import State
+
+STATES = {None: None, 0: State.OK, 1: State.OVERRUNNING, 2: State.STARVED, 3: State.UNKNOWN}
 
 
 def changes(severities, step=60):
     alarm, seen = Alarm(), []
     for index, severity in enumerate(severities):
-        alarm, change = advance(alarm, severity, index * step)
+        alarm, change, _ = advance(alarm, STATES[severity], index * step)
         seen += [change] if change else []
     return seen
 
@@ -49,9 +52,9 @@ def test_a_critical_task_has_always_been_announced_as_such(severities, step):
     alarm = Alarm()
     for index, severity in enumerate([*severities, 2]):
         before = alarm
-        alarm, change = advance(alarm, severity, index * step)
+        alarm, change, _ = advance(alarm, STATES[severity], index * step)
         assert bool(change) == (alarm.told != before.told)
-    assert 2 in alarm.told
+    assert State.STARVED in alarm.told
 
 
 def test_retries_back_off_to_ten_minutes():

@@ -166,7 +166,7 @@ def test_an_alert_that_cannot_be_posted_is_not_counted_as_told(stage, alerts):
     assert (len(alerts), subjects()) == (1, ["backup is failing"])
 
 
-def test_a_warning_that_turns_critical_alerts_again_but_a_second_crisis_does_not(stage, alerts):
+def test_each_bad_state_is_announced_once_and_no_warning_after_a_crisis(stage, alerts):
     backup = stage.task("backup", max_hold=60, max_wait=600, stale_after=5000)
     holder = stage.start(backup)
     stage.call(backup)
@@ -175,8 +175,11 @@ def test_a_warning_that_turns_critical_alerts_again_but_a_second_crisis_does_not
         sweep()
     holder.end(OSError())
     sweep()
-    assert told(alerts) == [("backup", "raised", "overrunning"), ("backup", "worsened", "starved")]
-    assert [alert.severity for alert in alerts] == [1, 2]
+    assert [(alert.change, alert.state, alert.severity) for alert in alerts] == [
+        ("raised", "overrunning", 1),
+        ("worsened", "starved", 2),
+        ("worsened", "failing", 2),
+    ]
 
 
 def test_a_pause_alerts_only_once_work_has_waited_past_max_wait(stage, alerts):
@@ -253,7 +256,7 @@ def test_many_alerts_at_once_are_one_message_but_each_a_signal(stage, alerts):
     stage.pass_time(100)
     sweep()
     assert (len(alerts), subjects()) == (60, ["60 alerts: 60 raised, 0 ended"])
-    assert mail.outbox[0].body.startswith("Not shown: 10 earlier alerts.")
+    assert mail.outbox[0].body.startswith("Not shown: 10 other alerts.")
     assert mail.outbox[0].body.count(" overdue: ") == 50
 
 

@@ -6,12 +6,14 @@ from django.db import connection, connections, transaction
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Alarm
 from maintenance.rules import alerting
+from maintenance.rules.states import State
 from maintenance.store import alerts, pruning
 from tests.contract.stage import table_away
 
 
 def raise_alarm(version):
-    return alerts.replace_alarm("backup", version, alerting.Alarm(frozenset({2})), None, [])
+    alarms = {alerts.Subject("job", "backup", ""): alerting.Alarm(frozenset({State.FAILING}))}
+    return alerts.store(alerts.Ledger(0, version, {}, {}, []), alarms, [], [])
 
 
 @pytest.mark.skipif(connection.vendor == "sqlite", reason="It has one writer at a time.")

@@ -60,7 +60,7 @@ def test_many_runs_make_few_bars_and_hide_no_long_wait(stage, django_assert_num_
         run(f"task{n % 30}", start + n * 17, start + n * 17 + 10) for n in range(5000)
     )
     run("rare", status.now - 20, status.now - 19, waiting_since=start).save()
-    with django_assert_num_queries(4):
+    with django_assert_num_queries(5):
         found = rows(status, 86400)
     assert (len(found), next(iter(found)), list(found)[-1]) == (NAMED_TASKS + 1, "rare", OTHERS)
     assert sum(hold.runs for row in found.values() for hold in row.holds) == 5001
