@@ -94,16 +94,16 @@ def _leaves(value, path=""):
 
 
 class Comparison:
-    def __init__(self, site, cases):
+    def __init__(self, site, cases, obstacle=lease_held):
         self._site, self._run = site, uuid.uuid4().hex
-        with lease_held(site):
+        with obstacle(site):
             for case in cases:
                 for task in (PLAIN, GUARDED):
                     site.call(send, task, case, self._run)
             labels = {f"{self._run} {GUARDED} {case}" for case in cases}
             site.wait_until(
                 lambda: labels <= {entry["case"] for entry in site.witness.events("ignored")},
-                "every guarded call to be parked",
+                "every guarded call to be deferred",
             )
             assert not labels & {e["case"] for e in site.witness.events("body", step=0)}
 

@@ -31,6 +31,13 @@ def test_a_parked_call_is_the_same_call(comparison, case):
     comparison.assert_same(case)
 
 
+def test_a_bounced_call_is_the_same_call(site):
+    cases = ["gzip", "properties", "eta", "expires", "protocol 1 with times", "link"]
+    comparison = Comparison(site, cases, obstacle=steps.tables_away)
+    for case in cases:
+        comparison.assert_same(case)
+
+
 def starts(site, call, count):
     site.wait_for_event("start", id=call, count=count)
     return site.witness.events("start", id=call)

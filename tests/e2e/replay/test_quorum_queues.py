@@ -75,7 +75,7 @@ def test_ticks_are_twins_however_they_were_delayed(site):
 
 
 def test_bounces_back_off_and_lose_no_call(site):
-    unbounced = site.wait_for_event("start", id=site.send("job"))
+    unbounced = site.wait_for_event("start", id=send_traced(site, "job"))
     with steps.tables_away(site):
         calls = [site.send("job", [number]) for number in range(12)]
         calls.append(site.send("job", countdown=1.5))

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import celery
+import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -33,6 +35,7 @@ def signing_settings(folder):
     }
 
 
+@pytest.mark.skipif(celery.VERSION < (5, 5), reason="Celery 5.4 cannot load a certificate store")
 def test_signed_calls_are_replayed_and_signed_ticks_are_twins(new_site, tmp_path):
     site = new_site(TASKS, settings=signing_settings(tmp_path))
     site.worker(concurrency=2)
