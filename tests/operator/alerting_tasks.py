@@ -30,3 +30,10 @@ def backup():
 def busy():
     record("start")
     wait_for_gate("busy")
+
+
+@shared_task(base=LeasedTask, name="dump", lease="heavy")
+def dump(database):
+    record("dump", database=database)
+    if database == "secret-a" and not gate_is_open("repaired"):
+        raise OSError(database)

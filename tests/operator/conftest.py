@@ -1,6 +1,29 @@
+import django
 import pytest
 
+from maintenance.signals import task_alert
+
 from .watched import serving_hook
+
+
+@pytest.fixture
+def admins(settings):
+    address = "ops@example.com"
+    settings.ADMINS = [address if django.VERSION >= (6,) else ("Ops", address)]
+    settings.EMAIL_SUBJECT_PREFIX = ""
+    settings.MAINTENANCE = {"NOTIFY": "admins"}
+
+
+@pytest.fixture
+def alerts(stage):
+    seen = []
+
+    def receive(alert, **_):
+        seen.append(alert)
+
+    task_alert.connect(receive)
+    yield seen
+    task_alert.disconnect(receive)
 
 
 @pytest.fixture

@@ -92,3 +92,24 @@ def test_live_beat_with_a_dead_worker_is_overdue_and_cron_can_say_so(new_site, h
     site.worker()
     site.wait_until(lambda: len(hook.received) == 2, "the recovery")
     assert hook.titles[1] == "backup has recovered"
+
+
+def test_one_of_two_schedules_fails_until_it_is_run_by_hand(new_site, hook):
+    site = new_site(TASKS, settings={"MAINTENANCE": {"NOTIFY": hook.url}})
+    site.schedule("dump", every=86400, name="orders", args=["secret-a"])
+    site.schedule("dump", every=0.5, name="users", args=["secret-b"])
+    site.worker(concurrency=1)
+    site.beat()
+    site.wait_until(lambda: hook.received, "the alert")
+    successes = len(site.witness.events("dump", database="secret-b"))
+    site.wait_for_event("dump", database="secret-b", count=successes + 2)
+    assert (site.task_status("dump")["state"], site.task_status("dump")["job"]) == (
+        "failing",
+        "orders",
+    )
+
+    site.open_gate("repaired")
+    site.send("dump", ["secret-a"])
+    site.wait_until(lambda: len(hook.received) == 2, "the recovery")
+    assert hook.titles == ["dump is failing: orders", "dump has recovered: orders"]
+    assert "secret" not in repr(hook.received)

@@ -3,7 +3,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from email import message_from_bytes
 
-import django
 import pytest
 from django.core import mail
 from django.core.management import call_command
@@ -24,26 +23,7 @@ from tests.harness import wait_until
 from .watched import SECRET, serving_hook
 
 OPERATOR = Operator("operator", "")
-
-
-@pytest.fixture(autouse=True)
-def admins(settings):
-    address = "ops@example.com"
-    settings.ADMINS = [address if django.VERSION >= (6,) else ("Ops", address)]
-    settings.EMAIL_SUBJECT_PREFIX = ""
-    settings.MAINTENANCE = {"NOTIFY": "admins"}
-
-
-@pytest.fixture
-def alerts(stage):
-    seen = []
-
-    def receive(alert, **_):
-        seen.append(alert)
-
-    task_alert.connect(receive)
-    yield seen
-    task_alert.disconnect(receive)
+pytestmark = pytest.mark.usefixtures("admins")
 
 
 def sweep():
