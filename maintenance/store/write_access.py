@@ -56,7 +56,16 @@ def _mysql(session: Session) -> str:
     )[0][0]
     if denied:
         return f"this user may not write to {denied}"
-    return "" if re.search(r"\b(ALL PRIVILEGES|DELETE)\b", grants) else "this user may not delete"
+    deletable = re.findall(r"\b(?:ALL PRIVILEGES|DELETE)\b.* ON [`\"]?(.+?)[`\"]?\.", grants)
+    name = session.connection.settings_dict["NAME"]
+    return "" if any(_covers(found, name) for found in deletable) else "this user may not delete"
+
+
+def _covers(granted: str, database: str) -> bool:
+    """A grant names its databases as LIKE does."""
+    wildcards = {"*": ".*", "%": ".*", "_": "."}
+    parts = (wildcards.get(part, re.escape(part[-1])) for part in re.findall(r"\\?.", granted))
+    return bool(re.fullmatch("".join(parts), database, re.IGNORECASE))
 
 
 def _sqlite(session: Session) -> str:
