@@ -56,7 +56,9 @@ def _mysql(session: Session) -> str:
     )[0][0]
     if denied:
         return f"this user may not write to {denied}"
-    deletable = re.findall(r"\b(?:ALL PRIVILEGES|DELETE)\b.* ON [`\"]?(.+?)[`\"]?\.", grants)
+    deletable = re.findall(
+        r"\b(?:ALL PRIVILEGES|DELETE)\b(?! HISTORY).* ON [`\"]?(.+?)[`\"]?\.", grants
+    )
     name = session.connection.settings_dict["NAME"]
     return "" if any(_covers(found, name) for found in deletable) else "this user may not delete"
 

@@ -6,6 +6,7 @@ import pytest
 from django.db import connection
 
 from tests.faults.servers import HOST, PostgreSQL
+from tests.harness import Site
 
 TASKS = "tests.faults.tasks"
 
@@ -16,8 +17,8 @@ def execute(*statements):
             cursor.execute(sql)
 
 
-def check(site, **options):
-    done = site.manage("maintenance", "check", check=False, **options)
+def check(site):
+    done = site.manage("maintenance", "check", check=False)
     return done.returncode, done.stdout
 
 
@@ -34,9 +35,8 @@ def check_as(user):
 
 
 @pytest.mark.servers("redis-server")
-def test_a_postgresql_replica(new_site, redis):
-    with PostgreSQL() as server:
-        site = new_site(TASKS, database_url=server.url, broker_url=redis.url)
+def test_a_postgresql_replica(redis):
+    with PostgreSQL() as server, Site(TASKS, database_url=server.url, broker_url=redis.url) as site:
         assert check(site)[0] == 0
         server.crash()
         signal = server.directory / "data/standby.signal"
