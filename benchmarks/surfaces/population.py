@@ -49,7 +49,7 @@ def add_schedules(tasks):
     """Half are intervals, and half crontabs with a minute of their own."""
     from django_celery_beat.models import CrontabSchedule, IntervalSchedule, PeriodicTask
 
-    from maintenance.models import Schedule
+    from maintenance.models import ScheduleState
 
     hourly = IntervalSchedule.objects.create(every=1, period=IntervalSchedule.HOURS)
 
@@ -64,8 +64,8 @@ def add_schedules(tasks):
         PeriodicTask(name=task, task=task, last_run_at=sent_at, **timing(number))
         for number, task in enumerate(tasks)
     )
-    Schedule.objects.bulk_create(
-        Schedule(name=task, task=task, arrived_at=sent_at.timestamp()) for task in tasks
+    ScheduleState.objects.bulk_create(
+        ScheduleState(name=task, task=task, arrived_at=sent_at.timestamp()) for task in tasks
     )
 
 

@@ -1,11 +1,12 @@
 """Reads django-celery-beat's tables, with the meaning that beat itself gives them."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 from celery import Celery
@@ -27,11 +28,14 @@ from maintenance.values import utc
 from maintenance.wording import plural
 
 _CRON_FIELDS = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
-_COLUMNS = (
-    *("id", "name", "task", "enabled", "one_off", "start_time", "expires"),
-    *("last_run_at", "date_changed", "interval__every", "interval__period"),
+_COLUMNS = ("id", "name", "task", "enabled", "last_run_at", "date_changed")
+_TIMING = (
+    *("one_off", "start_time", "expires", "interval__every", "interval__period"),
     *(f"crontab__{field}" for field in _CRON_FIELDS),
-    *("solar__event", "solar__latitude", "solar__longitude", "clocked__clocked_time"),
+    *("solar__event", "solar__latitude", "solar__longitude", "clocked__clocked_time", "zone"),
+)
+_TIMING_FIELDS = attrgetter(
+    *("timing", "one_off", "every", "calendar", "at", "starts_at", "expires_at", "description")
 )
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
 #: What reading a schedule raises for a missing `ephem`, an unknown zone or an invalid value.
@@ -81,15 +85,46 @@ def _rows() -> Any:
     return periodic_task.objects.using(router.db_for_write(periodic_task))
 
 
-def read(tasks: Collection[str]) -> list[Schedule]:
-    """The schedules of these tasks, in one query."""
-    wanted = set(tasks)
+def read(tasks: Collection[str] | None = None) -> list[Schedule]:
+    """The schedules of these tasks, or all, in one query. Their calls are not read."""
     # The zone is read as text, because its field fails the whole query on one unknown zone.
     zone = ExpressionWrapper(F("crontab__timezone"), output_field=CharField())
-    rows = _rows().filter(task__in=wanted).order_by("name").values(*_COLUMNS, zone=zone)
+    rows = _rows() if tasks is None else _rows().filter(task__in=tasks)
     zone_aware = getattr(settings, "DJANGO_CELERY_BEAT_TZ_AWARE", True)
-    # MySQL also matches another letter case.
-    return [_schedule(row, zone_aware=zone_aware) for row in rows if row["task"] in wanted]
+    timings: dict[tuple[Any, ...], tuple[tuple[Any, ...], str]] = {}
+    schedules = []
+    for row in rows.annotate(zone=zone).values_list(*_COLUMNS, *_TIMING):
+        key, name, task, enabled, sent, changed = row[:6]
+        if (timing := timings.get(row[6:])) is None:
+            timed = read_timing(_timing_text(row[6:], zone_aware=zone_aware))
+            timing = timings[row[6:]] = _TIMING_FIELDS(timed), timed.error
+        sent_at = sent.timestamp() if sent and zone_aware else _moment(sent)
+        changed_at = changed.timestamp()
+        if changed.tzinfo is None:  # Django writes it as local time, and beat reads it as UTC
+            changed_at = max(changed_at, _moment(changed) or 0)
+        schedule = Schedule(key, name, task, enabled, sent_at, changed_at, *timing[0])
+        if timing[1]:
+            schedule.error = f"the schedule `{name}` cannot be read: {timing[1]}"
+            schedule.description = schedule.error
+        schedules.append(schedule)
+    return sorted(schedules, key=attrgetter("name"))
+
+
+def sent_by(schedules: Collection[Schedule]) -> dict[int, dict[str, Any]]:
+    """By id, the columns that say what each sends. A row that has been deleted is left out."""
+    ids = [schedule.id for schedule in schedules]
+    rows = _rows().filter(pk__range=(min(ids), max(ids))) if ids else _rows().none()
+    return {
+        row["id"]: row for row in rows.values("id", "task", "args", "kwargs", "headers", *_ROUTING)
+    }
+
+
+def arguments_in(row: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+    """A row's args, kwargs and headers. Raises `TypeError` or `ValueError` if it cannot."""
+    headers = dict(json.loads(row["headers"] or "{}"))
+    for header in (SCHEDULE_HEADER, TICK_HEADER):
+        headers.pop(header, None)
+    return list(json.loads(row["args"] or "[]")), dict(json.loads(row["kwargs"] or "{}")), headers
 
 
 def without_a_row(tasks: Collection[str], schedules: list[Schedule]) -> dict[str, str]:
@@ -115,13 +150,9 @@ def call_of(task: str, schedule_id: int) -> tuple[str, list[Any], dict[str, Any]
     if row is None or row.task != task:
         raise OperationError("That schedule no longer sends this task.")
     try:
-        args = list(json.loads(row.args or "[]"))
-        kwargs = dict(json.loads(row.kwargs or "{}"))
-        headers = dict(json.loads(row.headers or "{}"))
+        args, kwargs, headers = arguments_in(vars(row))
     except (TypeError, ValueError):
         raise OperationError("The arguments or headers of that schedule cannot be read.") from None
-    for header in (SCHEDULE_HEADER, TICK_HEADER):
-        headers.pop(header, None)
     routing = {key: value for key in _ROUTING if (value := getattr(row, key)) not in (None, "")}
     return row.name, args, kwargs, {**routing, "headers": headers}
 
@@ -136,23 +167,29 @@ def admin_url(request: HttpRequest, schedule: Schedule) -> str | None:
     return None
 
 
-def _schedule(row: dict[str, Any], *, zone_aware: bool) -> Schedule:
+def _timing_text(values: tuple[Any, ...], *, zone_aware: bool) -> str:
+    row = dict(zip(_TIMING, values, strict=True))
     if not zone_aware:
         row["zone"] = celery_apps.time_zone()
+    plain = (_moment(value) if isinstance(value, datetime) else value for value in row.values())
+    return json.dumps(list(plain), default=str, separators=(",", ":"))
+
+
+@lru_cache(maxsize=4096)
+def read_timing(text: str) -> Schedule:
+    """A schedule that has only the timing which `Schedule.timing` describes."""
+    row = dict(zip(_TIMING, json.loads(text), strict=True))
     try:
-        description, timing = _timing(row)
-        timing.update(starts_at=_moment(row["start_time"]), expires_at=_moment(row["expires"]))
+        description, when = _timing(row)
     except _UNREADABLE as error:
-        description = f"the schedule `{row['name']}` cannot be read: {error}"
-        timing = {"error": description}
-    sent, changed = row["last_run_at"], row["date_changed"]
+        return Schedule(timing=text, one_off=row["one_off"], error=str(error) or repr(error))
     return Schedule(
-        **{field: row[field] for field in ("id", "name", "task", "enabled", "one_off")},
-        **timing,
+        timing=text,
+        one_off=row["one_off"],
+        starts_at=row["start_time"],
+        expires_at=row["expires"],
         description=description,
-        sent_at=sent.timestamp() if sent and zone_aware else _moment(sent),
-        # Without USE_TZ, Django writes it as local time, and beat reads it as UTC.
-        changed_at=max(changed.timestamp(), _moment(changed) or 0),
+        **when,
     )
 
 
@@ -168,7 +205,7 @@ def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if event := row["solar__event"]:
         place = (float(row["solar__latitude"]), float(row["solar__longitude"]))
         return f"{event} at {place[0]}, {place[1]}", {"calendar": _sun(event, *place)}
-    if (at := _moment(row["clocked__clocked_time"])) is not None:
+    if (at := row["clocked__clocked_time"]) is not None:
         return f"once at {utc(at).isoformat(timespec='seconds')}", {"at": at}
     raise ValueError("it has no interval, crontab, solar event or clocked time")
 

@@ -1,6 +1,6 @@
 """Notices edits to beat's tables as they are made, so that no sweeper has to be running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -12,11 +12,13 @@ from maintenance.exceptions import StoreUnavailableError
 from maintenance.store import database
 from maintenance.store import schedules as stored
 
-from . import periodic_tasks
+from . import admin_runs, periodic_tasks
+from .calls import unguarded_tasks
 from .tracking import reconcile
 
 
 def connect() -> None:
+    admin_runs.connect()
     model = periodic_tasks.model
     pre_save.connect(_before_beat_records_a_tick, sender=model("PeriodicTask"))
     for signal in (post_save, post_delete):
@@ -36,7 +38,7 @@ def _before_beat_records_a_tick(instance: Any, using: str, raw: bool = False, **
 def _on_change(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     # Beat sets `no_changes` when it only saves its run count.
     if not (raw or (instance.no_changes and instance.enabled)):
-        _reconcile_on_commit({instance.task}.copy, using)
+        _reconcile_on_commit({instance.task}.copy, using, [instance.name])
 
 
 def _on_timing_change(instance: Any, using: str, created: bool, raw: bool, **_: Any) -> None:
@@ -49,21 +51,21 @@ def _on_bulk_change(using: str, raw: bool = False, **_: Any) -> None:
     """Beat's admin actions say only that something changed. Every edit comes here: stay cheap."""
 
     def switched_on_or_off() -> set[str]:
-        return {task for task, _ in periodic_tasks.disabled() ^ stored.disabled()}
+        tasks = {task for task, _ in periodic_tasks.disabled() ^ stored.disabled()}
+        return tasks and tasks - unguarded_tasks()
 
     if not raw:
         _reconcile_on_commit(switched_on_or_off, using)
 
 
-def _reconcile_on_commit(find_tasks: Callable[[], set[str]], using: str) -> None:
+def _reconcile_on_commit(
+    find_tasks: Callable[[], set[str]], using: str, names: Collection[str] = ()
+) -> None:
     """This never fails the edit, since sweepers make up for whatever fails here."""
 
     def attempt() -> None:
         with suppress(StoreUnavailableError), database.main.kept_open():
-            tasks = find_tasks()
-            if tasks - guarded_tasks().keys():
-                tasks &= guarded_tasks().keys() | stored.known_tasks()
-            if tasks:
-                reconcile(tasks)
+            if tasks := find_tasks():
+                reconcile(tasks, names)
 
     transaction.on_commit(attempt, using=using, robust=True)

@@ -1,40 +1,81 @@
 """Keeps each schedule's stored state, and its parked ticks, in step with beat's tables."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
+from itertools import zip_longest
 
 from maintenance.celery.discovery import guarded_tasks
-from maintenance.rules.records import StreakEnd
-from maintenance.rules.schedules import ScheduleState, compare
+from maintenance.conf import config
+from maintenance.rules.schedule_edits import Edit, Moment, edits
+from maintenance.rules.schedules import Schedule, ScheduleState
+from maintenance.store import schedule_edits
 from maintenance.store import schedules as stored
-from maintenance.store import sweeping
 
 from . import periodic_tasks
+from .calls import ScheduledCalls, send_tick, twin_key_as, unguarded_tasks
 
 
-def reconcile(tasks: Collection[str] | None = None) -> None:
-    """Store what is new or changed for these tasks, or all, and drop the ticks of what is off."""
+def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ()) -> None:
+    """Store what is new or changed for these tasks, or all, and have the parked ticks follow.
+
+    `names` are schedules that may have had another task until now.
+    """
     if not periodic_tasks.installed():
         return
     # The states first, so that a schedule created meanwhile is not taken for a deleted one.
-    now, known = stored.read(tasks)
-    if tasks is None:
-        tasks = stored.known_tasks() | guarded_tasks().keys()
-    schedules = periodic_tasks.read(tasks)
-    changes = compare(schedules, periodic_tasks.without_a_row(tasks, schedules), known, now)
-    for old, name in changes.renamed:
-        stored.rename_ticks(old, name)
-    if changes.switched_off:
-        _drop_ticks(changes.switched_off, {s.task for s in schedules if s.enabled})
-    # Last, so that whatever is cut short is done again by the next pass.
-    if changes.saved or changes.deleted:
-        stored.save(changes.saved, changes.deleted)
+    now, known = stored.now(), stored.read(tasks, names)
+    if tasks is not None and (former := {state.task for state in known.values()} - set(tasks)):
+        tasks = former.union(tasks)
+        known = stored.read(tasks)
+    unguarded = unguarded_tasks()
+    schedules = [
+        schedule
+        for schedule in periodic_tasks.read(tasks)
+        # MySQL also matches another letter case.
+        if (tasks is None or schedule.task in tasks)
+        and (schedule.task not in unguarded or schedule.name in known)
+    ]
+    calls, jobless = ScheduledCalls(schedules), stored.without_a_job_state()
+
+    changes, lease_sets = [], {}
+    found = edits(schedules, known, Moment(now, now, periodic_tasks.read_timing))
+    for (before, state), schedule in zip_longest(found, schedules):
+        after, scheduled = state, None
+        if before and _is_done_with(before, state, unguarded, now):
+            after = None
+        elif schedule and schedule.enabled:
+            if not state.job_kind or state.name in jobless or state.name not in known:
+                scheduled = calls.job_of(schedule)
+            after = state.with_job(scheduled.job) if scheduled else state
+        if scheduled and after and after.job_id == scheduled.job.id:
+            lease_sets[after.job_id] = scheduled.lease_set
+        if after != before or (after and after.job_id in lease_sets):
+            changes.append(Edit(before, after))
+    changes += _awaited(schedules, known, tasks, now)
+    for state, app in schedule_edits.apply(changes, lease_sets, twin_key_as):
+        send_tick(state, app)
 
 
-def _drop_ticks(switched_off: list[ScheduleState], still_scheduled: set[str]) -> None:
-    ticks = stored.parked_ticks()
-    unwanted = [tick for state in switched_off for tick in ticks.get((state.task, state.name), ())]
-    sweeping.cancel(unwanted, StreakEnd.DISABLED)
-    # A streak also stays open after a failed run, when there is no tick to drop.
-    unscheduled = {state.task for state in switched_off} - still_scheduled
-    for task in unscheduled & stored.tasks_in_a_streak():
-        stored.close_streak(task)
+def _is_done_with(
+    before: ScheduleState, after: ScheduleState, unguarded: set[str], now: float
+) -> bool:
+    if before.task == after.task and after.task in unguarded:
+        return True
+    if after.row_id is not None or not before.is_lapsed(now):
+        return False
+    # A deleted schedule's state is what shows that its job is no longer wanted, and so not stale.
+    return before.one_off or now - (before.off_at or now) > config().keep_history
+
+
+def _awaited(
+    schedules: list[Schedule],
+    known: Mapping[str, ScheduleState],
+    tasks: Collection[str] | None,
+    now: float,
+) -> Iterator[Edit]:
+    """Start the count for each entry of `beat_schedule` that beat has yet to make a row for."""
+    watched = stored.registered_tasks() | guarded_tasks().keys()
+    watched = watched if tasks is None else watched.intersection(tasks)
+    taken = known.keys() | {schedule.name for schedule in schedules}
+    for name, task in periodic_tasks.without_a_row(watched, schedules).items():
+        if name not in taken:
+            yield Edit(None, ScheduleState(name, task, watched_since=now))

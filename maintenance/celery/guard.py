@@ -14,7 +14,7 @@ from maintenance.rules.spec import Spec
 from maintenance.rules.templates import Templates
 
 from . import apps
-from .incoming import SCHEDULE_HEADER, TICK_HEADER
+from .incoming import SCHEDULE_HEADER
 
 
 class Guard(NamedTuple):
@@ -42,7 +42,6 @@ class Guard(NamedTuple):
         """The job of a schedule that sends these arguments and custom headers."""
         own = twins.identifying(headers, config().ignore_headers)
         schedule = str(own.pop(SCHEDULE_HEADER, ""))
-        own.pop(TICK_HEADER, None)
         arguments = twins.bound_arguments(self.lease.signature, args, kwargs)
         return jobs.scheduled(self.spec.name, arguments, own, schedule)
 

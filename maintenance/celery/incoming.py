@@ -17,6 +17,8 @@ from .messages import BOUNCE_HEADER, DEATH_HEADERS, OUR_HEADERS, WAKE_HEADER, Me
 
 TICK_HEADER = "celery_beat_task"
 SCHEDULE_HEADER = "periodic_task_name"
+#: An operator sent it from beat's admin, so it belongs to a schedule but is no tick.
+BY_HAND_HEADER = "maintenance_by_hand"
 #: What brokers and their clients add for one delivery.
 _DELIVERY_HEADERS = ("redelivered", "x-delivery-count", "x-acquired-count")
 _DELIVERY_PROPERTIES = (
@@ -160,7 +162,8 @@ class IncomingMessage:
     def is_tick(self) -> bool:
         """A retry is none, even one that is not counted, which names the cursor of its call."""
         continues = not self.call_id.endswith(":0")
-        return self.from_beat and not (self.request.get("retries") or continues)
+        by_hand = BY_HAND_HEADER in self.message.headers
+        return self.from_beat and not (self.request.get("retries") or continues or by_hand)
 
     @property
     def schedule(self) -> str:

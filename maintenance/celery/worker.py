@@ -23,7 +23,9 @@ from .task import LeasedTask
 class Sweeper(Protocol):
     """The background work of a worker's main process. Wakes are reported by call id."""
 
-    def __init__(self, processes: pool.PoolProcesses, specs: list[Spec]) -> None: ...
+    def __init__(
+        self, processes: pool.PoolProcesses, specs: list[Spec], unguarded: set[str]
+    ) -> None: ...
     def start(self) -> None: ...
     def stop(self) -> None: ...
     def at_rest(self) -> AbstractContextManager[None]: ...
@@ -41,7 +43,9 @@ class Leases(bootsteps.StartStopStep):
     def create(self, worker: Any) -> None:
         tasks = guarded_in(worker.app)
         self._processes = pool.current = pool.PoolProcesses()
-        self._sweeper = self.sweeper_class(self._processes, [guard_of(t).spec for t in tasks])
+        unguarded = set(worker.app.tasks) - {task.name for task in tasks}
+        specs = [guard_of(task).spec for task in tasks]
+        self._sweeper = self.sweeper_class(self._processes, specs, unguarded)
         for task in tasks:
             # Celery would store STARTED before the gate, for a call that may only be parked.
             task._reports_start = task._reports_start or bool(task.track_started)

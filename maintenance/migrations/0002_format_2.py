@@ -42,6 +42,19 @@ _OPTIONS = {
     "lease_ttl": "lease_ttl",
     "start_window": "window",
 }
+_SCHEDULE_FIELDS: dict[str, Any] = {
+    "one_off": models.BooleanField(default=False),
+    "row_id": models.BigIntegerField(null=True),
+    "call_digest": models.CharField(max_length=32, default=""),
+    "route_digest": models.CharField(max_length=32, default=""),
+    "off_at": models.FloatField(null=True),
+    "job_id": models.CharField(max_length=32, default=""),
+    "job_kind": models.CharField(max_length=16, default=""),
+    "job_name": NameField(default=""),
+    "settled_at": models.FloatField(null=True),
+    "first_due_at": models.FloatField(null=True),
+    "due_by": models.FloatField(null=True),
+}
 
 
 def _add(model: str, **fields: Any) -> list[migrations.AddField]:
@@ -107,6 +120,18 @@ def convert_alarms(apps: Any, editor: Any) -> None:
     for told in list(alarms.values_list("told", flat=True).distinct()):
         alarms.filter(told=told).update(told=" ".join(states[severity] for severity in told))
     _rows(apps, editor, "Notice").filter(severity__gt=0).update(raised=1)
+
+
+def convert_schedules(apps: Any, editor: Any) -> None:
+    """Format 1 kept a digest of the timing, or an empty one for a disabled schedule."""
+    states = _rows(apps, editor, "ScheduleState")
+    states.filter(timing="").update(off_at=1.0)
+    states.exclude(timing=None).update(timing="")
+
+
+def revert_schedules(apps: Any, editor: Any) -> None:
+    """Release 0.1 then counts from the last tick that arrived."""
+    _rows(apps, editor, "ScheduleState").update(timing=None)
 
 
 def prepare_way_back(apps: Any, editor: Any) -> None:
@@ -223,6 +248,18 @@ class Migration(migrations.Migration):
         ),
         migrations.RunPython(
             convert_alarms, migrations.RunPython.noop, hints={"model_name": "alarm"}
+        ),
+        migrations.AlterField("call", "stage", models.CharField(max_length=16)),
+        migrations.AddField("call", "suspended_until", models.FloatField(null=True)),
+        _table("UnguardedTask", name=NameField(primary_key=True, serialize=False)),
+        migrations.RenameModel("Schedule", "ScheduleState"),
+        migrations.AlterField("schedulestate", "timing", models.TextField(null=True)),
+        *(migrations.AddField("schedulestate", *field) for field in _SCHEDULE_FIELDS.items()),
+        migrations.AddIndex(
+            "schedulestate", models.Index(fields=["job_id"], name="maintenance_schedule_job")
+        ),
+        migrations.RunPython(
+            convert_schedules, revert_schedules, hints={"model_name": "schedulestate"}
         ),
         migrations.RunPython(
             convert_calls, migrations.RunPython.noop, hints={"model_name": "call"}

@@ -3,7 +3,7 @@
 from .alerts import Alarm, Failure, Notice
 from .history import Action, DroppedTick, PastStreak, Run
 from .queue import Call, Claim, Cursor, Installation, Lease, Lock, Message, Pause
-from .tasks import Deferral, JobState, PeriodicStep, Schedule, Task
+from .tasks import Deferral, JobState, PeriodicStep, ScheduleState, Task, UnguardedTask
 
 __all__ = [
     "Action",
@@ -24,6 +24,7 @@ __all__ = [
     "Pause",
     "PeriodicStep",
     "Run",
-    "Schedule",
+    "ScheduleState",
     "Task",
+    "UnguardedTask",
 ]

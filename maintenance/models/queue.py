@@ -63,12 +63,13 @@ class Call(Table):
     quiet_until = models.FloatField(null=True)
 
     # The stage, and the fields of each in `rules.stages`
-    stage = models.CharField(max_length=8)
+    stage = models.CharField(max_length=16)
     joined_at = models.FloatField(null=True)
     sequence = models.BigIntegerField(null=True)
     backlog = models.CharField(max_length=32, null=True)
     granted_until = models.FloatField(null=True)
     asleep_until = models.FloatField(null=True)
+    suspended_until = models.FloatField(null=True)
     reason = NameField(max_length=255, null=True)
     cause = NameField(max_length=255, null=True)
     fence = models.BigIntegerField(null=True)

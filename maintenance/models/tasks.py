@@ -79,14 +79,34 @@ class JobState(Table):
         )
 
 
-class Schedule(Table):
-    """When a `PeriodicTask`'s ticks last reached a worker. Beat records only that it sent them."""
+class ScheduleState(Table):
+    """The stored form of `rules.schedules.ScheduleState`."""
 
     name = NameField(primary_key=True)
     task = NameField()
-    arrived_at = models.FloatField(null=True)
-    timing = models.CharField(max_length=32, null=True)
+    timing = models.TextField(null=True)
+    one_off = models.BooleanField(default=False)
+    row_id = models.BigIntegerField(null=True)
+    call_digest = models.CharField(max_length=32, default="")
+    route_digest = models.CharField(max_length=32, default="")
     watched_since = models.FloatField(null=True)
+    off_at = models.FloatField(null=True)
+    job_id = models.CharField(max_length=32, default="")
+    job_kind = models.CharField(max_length=16, default="")
+    job_name = NameField(default="")
+    arrived_at = models.FloatField(null=True)
+    settled_at = models.FloatField(null=True)
+    first_due_at = models.FloatField(null=True)
+    due_by = models.FloatField(null=True)
+
+    class Meta(Table.Meta):
+        indexes = (models.Index(fields=["job_id"], name="maintenance_schedule_job"),)
+
+
+class UnguardedTask(Table):
+    """A task that a worker has, with no guard. Its schedules are not watched."""
+
+    name = NameField(primary_key=True)
 
 
 class PeriodicStep(Table):

@@ -90,7 +90,8 @@ def is_copy(source: Source, known: Call | None, call_id: str, delivery: Delivery
         return not (unfinished and delivery.may_repeat(runs[-1].token))
     if known.stage == Stage.RUNNING:
         return not (delivery.distinct or delivery.may_repeat(known.token))
-    return known.stage in (Stage.DROPPED, Stage.STANDBY, Stage.RESTORED) and not delivery.distinct
+    set_aside = (Stage.DROPPED, Stage.STANDBY, Stage.SUSPENDED, Stage.RESTORED)
+    return known.stage in set_aside and not delivery.distinct
 
 
 def identified(decision: Decision, arrival: Arrival) -> Call:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from .digests import digest
 from .jobs import Job
 from .options import Options
 from .stages import TRANSITIONS, New, Queued, Running, Stage, State
@@ -122,9 +123,14 @@ class Call:
 
     @property
     def twin_keys(self) -> tuple[str, ...]:
-        """The twin key, and for a named schedule also its half that ignores arguments and queue."""
-        twin = self.origin.twin
-        return (twin, twin[: len(twin) // 2]) if self.origin.schedule else (twin,)
+        """The twin key, and the keys of the places that may be kept for a named schedule's tick.
+
+        The last is the twin key's half that ignores arguments and queue.
+        """
+        twin, schedule = self.origin.twin, self.origin.schedule
+        if not schedule:
+            return (twin,)
+        return twin, schedule_key(self.task, schedule), twin[: len(twin) // 2]
 
     @property
     def in_streak(self) -> bool:
@@ -132,6 +138,11 @@ class Call:
 
     def hold_expired(self, now: float) -> bool:
         return isinstance(self.state, Running) and self.state.held_until <= now
+
+
+def schedule_key(task: str, schedule: str) -> str:
+    """Stands for a schedule's next tick, whatever an edit has made of it."""
+    return digest(task, schedule, "next tick")
 
 
 _values_of = attrgetter(*(field.name for field in fields(Call)))

@@ -101,18 +101,24 @@ def give_up(decision: Decision, call: Call) -> None:
     decision.calls.remove(call)
 
 
+def keep_place(decision: Decision, call: Call) -> Call:
+    """Leave a stand-in that holds a tick's place and wait for its schedule's next one."""
+    kept = replace(
+        call,
+        id=digest(call.id, "place"),
+        origin=call.origin._replace(task_id="", twin=call.twin_keys[-1]),
+        has_message=False,
+        expires_at=None,
+        wake=Wake(grant_seconds=call.wake.grant_seconds),
+        state=New(),
+    )
+    decision.calls.move(kept, Expired(*call.place))
+    return kept
+
+
 def expire(decision: Decision, call: Call) -> None:
     if call.kind == Kind.TICK and call.in_streak:
-        kept = replace(
-            call,
-            id=digest(call.id, "place"),
-            origin=call.origin._replace(task_id="", twin=call.twin_keys[-1]),
-            has_message=False,
-            expires_at=None,
-            wake=Wake(grant_seconds=call.wake.grant_seconds),
-            state=New(),
-        )
-        decision.calls.move(kept, Expired(*call.place))
+        keep_place(decision, call)
         # A pause or a window may be over long before the next tick comes.
         if (streak := decision.streaks.get(call.task)) and not streak.blocked_by:
             streaks.charge_to(streak, Block(Reason.EXPIRED), decision.now)
@@ -158,7 +164,9 @@ def _step_aside(decision: Decision, call: Call, ending: Ending) -> None:
 
 def _release_standbys(decision: Decision, call: Call, result: Result) -> None:
     for tick in decision.calls.twins(call):
-        if tick.stage != Stage.STANDBY:
+        # A suspended tick that was never deferred was on standby.
+        suspended = tick.stage == Stage.SUSPENDED and tick.wait is None
+        if not (tick.stage == Stage.STANDBY or (suspended and result == Result.SUCCEEDED)):
             continue
         if result == Result.SUCCEEDED:
             drop(decision, tick, f"not needed: its twin {call.origin.task_id} succeeded")

@@ -74,6 +74,16 @@ def clear(decision: Decision, state: JobState, failure_only: bool) -> bool:
     return cleared != state
 
 
+def carried_on(state: JobState, former: JobState | None, *, afresh: bool) -> JobState:
+    """A job's state after an edit of its schedule, which sent the job `former` until then."""
+    if former:
+        state = replace(state, succeeded_at=state.succeeded_at or former.succeeded_at)
+    if former and former.failed_at and not state.failed_at:
+        state = replace(state, failed_at=former.failed_at, failure=former.failure)
+    # A long time spent off does not make it stale.
+    return replace(state, succeeded_at=None) if afresh else state
+
+
 def _store(decision: Decision, call: Call, state: JobState) -> None:
     current = replace(state, job=call.job, lease_set=call.lease_set, seen_at=decision.now)
     decision.changes.job_states[call.job.id] = _worth_a_row(current)

@@ -1,18 +1,18 @@
 """A schedule, what is stored about it, and when its next tick is owed.
 
 Beat's own dates move whenever it sends a tick, with or without a worker. So lateness is counted
-from the last tick that reached a worker, or from when the schedule's timing was first seen.
+from the last tick that reached a worker, or from the last edit that made beat count anew.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from .digests import digest
+from .jobs import Job
 
-#: The `timing` that is stored for a disabled schedule.
-DISABLED = ""
+#: A schedule that is back this soon after it was disabled or deleted carries on where it was.
+RETURN_SECONDS = 3600.0
 #: Beat's clock is not the database's. A tick up to this early may be the one about to be due.
 _EARLY_SECONDS = 15 * 60
 _PUNCTUAL_SECONDS = 60
@@ -21,7 +21,7 @@ _PUNCTUAL_SECONDS = 60
 Calendar = Callable[[float], float]
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Schedule:
     """What sends a task's ticks. Unless `error` is set, so is one of `every`, `calendar`, `at`."""
 
@@ -29,24 +29,26 @@ class Schedule:
     name: str = ""
     task: str = ""
     enabled: bool = True
-    description: str = ""
-    error: str = ""  # why its timing cannot be read
+    sent_at: float | None = None  # when beat last sent it, whether or not that reached a worker
+    changed_at: float = 0  # where beat counts from until it has sent it
 
+    timing: str = ""  # the fields down to `error`, as text that they can be read from again
+    one_off: bool = False
     every: float | None = None
     calendar: Calendar | None = None
     at: float | None = None
     starts_at: float | None = None
     expires_at: float | None = None
-    one_off: bool = False
+    description: str = ""
+    error: str = ""  # why its timing cannot be read
 
-    sent_at: float | None = None  # when beat last sent it, whether or not that reached a worker
-    changed_at: float = 0  # where beat counts from until it has sent it
-    due_at: float | None = None  # when its next tick is owed; status fills this in
+    # Status reads these two only for a schedule that has changed.
+    call: str = ""  # a digest of its task, arguments and headers
+    route: str = ""  # a digest of its queue, exchange and routing key
 
-    @property
-    def timing(self) -> str:
-        """A digest that changes with the timing or the task, but survives a change of name."""
-        return digest(self.id, self.task, self.description, self.one_off, self.starts_at)
+    # Status fills these in.
+    due_at: float | None = None  # when its next tick is owed
+    job: Job | None = None  # only once that time has come
 
 
 class ScheduleState(NamedTuple):
@@ -54,77 +56,56 @@ class ScheduleState(NamedTuple):
 
     name: str
     task: str
-    arrived_at: float | None  # when its last tick reached a worker
-    timing: str | None  # `Schedule.timing`, DISABLED, or None if beat's tables lack it
-    watched_since: float | None  # when this timing was first seen
+    #: None if no row of this name has been seen. Empty if release 0.1 saw it, and kept no text.
+    timing: str | None = None
+    one_off: bool = False
+    row_id: int | None = None  # None once the row is deleted
+    call: str = ""
+    route: str = ""
+    watched_since: float | None = None  # where beat counts from, as of the last edit
+    off_at: float | None = None  # when it was disabled or deleted
+
+    job_id: str = ""
+    job_kind: str = ""  # empty until a process that has the task's code has named the job
+    job_name: str = ""
+
+    arrived_at: float | None = None  # when its last tick reached a worker
+    settled_at: float | None = None  # when its job last succeeded, or an operator cleared it
+    # Edits set these two. A tick, a success or an operator clears them.
+    first_due_at: float | None = None  # when the tick was due before any edit
+    due_by: float | None = None  # no edit puts it off beyond this
+
+    @property
+    def job(self) -> Job | None:
+        return Job(self.job_id, self.job_kind, self.job_name) if self.job_kind else None
+
+    def with_job(self, job: Job) -> "ScheduleState":
+        """`job` is worked out from the row. One that a tick has shown to be another stays."""
+        if self.job_kind and self.job_id != job.id:
+            return self
+        return self._replace(job_id=job.id, job_kind=job.kind, job_name=job.name)
+
+    def is_lapsed(self, now: float) -> bool:
+        """Whether it has been off for too long to carry on."""
+        return self.off_at is not None and now - self.off_at > RETURN_SECONDS
 
 
-class Changes(NamedTuple):
-    """What has to be done to bring the stored states up to date."""
-
-    saved: list[ScheduleState]
-    deleted: list[ScheduleState]
-    renamed: list[tuple[ScheduleState, str]]  # with the new name
-    switched_off: list[ScheduleState]  # disabled or deleted, so their parked ticks are dropped
-
-
-def current_states(
-    schedules: Sequence[Schedule], known: Mapping[str, ScheduleState], edited_at: float, now: float
-) -> Iterator[ScheduleState]:
-    """Each schedule's state. A timing that differs from the known one counts from `edited_at`."""
-    by_timing = {state.timing: state for state in known.values() if state.timing}
-    for schedule in schedules:
-        timing = schedule.timing if schedule.enabled else DISABLED
-        old = known.get(schedule.name)
-        if old and (old.timing, old.task) == (timing, schedule.task):
-            yield old
-        elif renamed := by_timing.get(timing):
-            yield renamed._replace(name=schedule.name)
-        else:
-            arrived_at = old.arrived_at if old else None
-            if old and old.timing is not None:
-                unsent_since = 0 if schedule.sent_at else schedule.changed_at
-                since = max(edited_at, old.watched_since or 0, unsent_since)
-            elif arrived_at:
-                since = min(arrived_at, schedule.changed_at)
-            elif schedule.sent_at:
-                # Nothing is stored about this schedule, so beat's record is all there is.
-                since = arrived_at = min(now, schedule.sent_at)
-            else:
-                since = schedule.changed_at
-            yield ScheduleState(schedule.name, schedule.task, arrived_at, timing, since)
+def owed_at(schedule: Schedule, state: ScheduleState, now: float) -> float | None:
+    """When the schedule's job is, or was, owed a tick. None if it is owed none."""
+    if schedule.error or now >= (schedule.expires_at or inf):
+        return None
+    due = next_due(schedule, state.watched_since or now, state.arrived_at, now)
+    if due is not None and state.settled_at is not None and state.settled_at >= due:
+        due = period_after(schedule, state.settled_at)
+        due = due if due < (schedule.expires_at or inf) else None
+    return due if state.due_by is None else min(state.due_by, due or inf)
 
 
-def compare(
-    schedules: Sequence[Schedule],
-    expected: Mapping[str, str],
-    known: Mapping[str, ScheduleState],
-    now: float,
-) -> Changes:
-    """`expected` has the task of each schedule, by name, that beat has yet to create."""
-    changes = Changes([], [], [], [])
-    states = current_states(schedules, known, now, now)
-    for schedule, state in zip(schedules, states, strict=True):
-        old = known.get(schedule.name)
-        if state != old:
-            changes.saved.append(state)
-        # Beat itself disables a one-off as it sends the only tick there will ever be.
-        if old and old.timing != DISABLED and not schedule.enabled and not schedule.one_off:
-            changes.switched_off.append(state)
-
-    names = {schedule.timing: schedule.name for schedule in schedules}
-    present = {schedule.name for schedule in schedules}
-    for old in known.values():
-        if old.name not in present and old.timing is not None:
-            changes.deleted.append(old)
-            if old.timing in names:
-                changes.renamed.append((old, names[old.timing]))
-            else:
-                changes.switched_off.append(old)
-    for name, task in expected.items():
-        if name not in known or known[name].timing is not None:
-            changes.saved.append(ScheduleState(name, task, None, None, now))
-    return changes
+def period_after(schedule: Schedule, moment: float) -> float:
+    """Infinity for a schedule that does not repeat."""
+    if schedule.one_off:
+        return inf
+    return schedule.calendar(moment) if schedule.calendar else moment + (schedule.every or inf)
 
 
 def next_due(

@@ -7,10 +7,10 @@ from typing import Generic, NamedTuple, TypeVar
 from . import backlog, streaks
 from .calls import Call
 from .decision import Changes, Decision, Effects, Source
-from .endings import expire, lose, send_soon
+from .endings import drop, expire, lose, send_soon
 from .queue import Slots, blocks, hindrance, rank
-from .records import EXPIRED, Block, Reason, reached
-from .stages import Asleep, Granted, Lapsed, Ready, Running, Stage
+from .records import EXPIRED, Block, Reason, StreakEnd, reached
+from .stages import Asleep, Granted, Lapsed, Ready, Running, Stage, Suspended
 from .window import window_from
 
 T = TypeVar("T")
@@ -80,6 +80,9 @@ def _let_time_pass(decision: Decision, call: Call) -> None:
     if isinstance(state, Running):
         if _removal_time(state) <= now:
             lose(decision, call, EXPIRED)
+    elif isinstance(state, Suspended):
+        if state.suspended_until <= now:
+            drop(decision, call, StreakEnd.DISABLED)
     elif reached(call.expires_at, now):
         expire(decision, call)
     elif isinstance(state, Granted) and hindrance(call, decision.pauses, now):
@@ -202,6 +205,8 @@ def _next_timer(decision: Decision, call: Call) -> float | None:
     now, state = decision.now, call.state
     if isinstance(state, Running):
         return state.held_until if state.held_until > now else _removal_time(state)
+    if isinstance(state, Suspended):
+        return state.suspended_until
     moments = [call.expires_at]
     if isinstance(state, Asleep):
         moments.append(state.asleep_until)

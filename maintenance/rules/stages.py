@@ -18,6 +18,7 @@ class Stage(StrEnum):
     EXPIRED = "expired"
     RESTORED = "restored"
     STANDBY = "standby"
+    SUSPENDED = "suspended"
     RUNNING = "running"
     DROPPED = "dropped"
 
@@ -103,6 +104,16 @@ class Standby(State):
 
 
 @dataclass(frozen=True, slots=True)
+class Suspended(State):
+    """A tick whose schedule is off. It has its place again if the schedule is back in time."""
+
+    stage = Stage.SUSPENDED
+    joined_at: float
+    sequence: int
+    suspended_until: float
+
+
+@dataclass(frozen=True, slots=True)
 class Running(State):
     """Holds its leases."""
 
@@ -131,14 +142,15 @@ class Dropped(State):
 TRANSITIONS: dict[type[State], tuple[type[State], ...]] = {
     # A tick that replaces its twin takes over the twin's stage.
     New: (Ready, Backlogged, Granted, Asleep, Expired, Standby),
-    Ready: (Backlogged, Granted, Lapsed, Asleep, Restored, Dropped),
-    Backlogged: (Ready, Asleep, Restored, Dropped),
-    Granted: (Running, Ready, Lapsed, Asleep, Restored, Dropped),
-    Lapsed: (Ready, Asleep, Restored, Dropped),
-    Asleep: (Ready, Restored, Dropped),
-    Expired: (),
+    Ready: (Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
+    Backlogged: (Ready, Asleep, Restored, Suspended, Dropped),
+    Granted: (Running, Ready, Lapsed, Asleep, Restored, Suspended, Dropped),
+    Lapsed: (Ready, Asleep, Restored, Suspended, Dropped),
+    Asleep: (Ready, Restored, Suspended, Dropped),
+    Expired: (Suspended,),
     Restored: (Ready, Dropped),
     Standby: (Ready, Dropped),
+    Suspended: (Ready, Expired, Standby, Dropped),
     Running: (Ready,),
     Dropped: (),
 }

@@ -63,6 +63,10 @@ class Facts:
     #: Stands in for `first_seen_at` until the task is registered.
     deployed_at: float | None = None
     on_estimate: bool = False  # its lateness counts from a start that is not stored yet
+    unguarded: bool = False  # its guard has been taken off, so its runs are no longer seen
+    unknown_task: bool = False  # a schedule sends it, but no worker is known to have it
+    #: Ids of the jobs whose schedules are all disabled or deleted.
+    switched_off: set[str] = field(default_factory=set)
     error: str = ""
     restored: int = 0  # calls that came back with a backup, and wait for an operator
     #: By schedule: the headers that alone keep its waiting ticks from replacing each other.
@@ -168,19 +172,24 @@ def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Find
 
 
 def _lateness(facts: Facts, now: float) -> Iterator[Finding]:
-    spec = facts.spec
-    owed = {schedule.name: schedule.due_at for schedule in facts.schedules}
-    for name, due_at in (owed | facts.unscheduled_since).items():
-        if due_at is not None and now - due_at > spec.options.max_wait:
-            yield Finding(State.OVERDUE, now - due_at, spec.options.max_wait, (), name)
-    if spec.options.stale_after:
-        limit = spec.options.stale_after
-        latest = facts.last_success_at or facts.first_seen_at or facts.deployed_at
-        stale = [s for s in facts.job_states if s.succeeded_at and now - s.succeeded_at > limit]
+    if facts.unguarded:
+        return
+    max_wait = facts.spec.options.max_wait
+    for schedule in facts.schedules:
+        if schedule.due_at is not None and (late := now - schedule.due_at) > max_wait:
+            yield Finding(State.OVERDUE, late, max_wait, (), schedule.name, schedule.job)
+    for name, since in facts.unscheduled_since.items():
+        if now - since > max_wait:
+            yield Finding(State.OVERDUE, now - since, max_wait, (), name)
+    if limit := facts.spec.options.stale_after:
+        wanted = [state for state in facts.job_states if state.job.id not in facts.switched_off]
+        stale = [s for s in wanted if s.succeeded_at and now - s.succeeded_at > limit]
         for state in stale:
             age = now - (state.succeeded_at or now)
             yield Finding(State.OVERDUE, age, limit, state.lease_set, job=state.job)
-        if latest is not None and now - latest > limit and not stale:
+        latest = facts.last_success_at or facts.first_seen_at or facts.deployed_at
+        all_off = facts.switched_off and not (wanted or any(s.enabled for s in facts.schedules))
+        if latest is not None and now - latest > limit and not (stale or all_off):
             yield Finding(State.OVERDUE, now - latest, limit)
 
 

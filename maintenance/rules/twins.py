@@ -20,6 +20,8 @@ _PER_MESSAGE = (
     *("correlation[-_]id", "x-correlation[-_]id", "request[-_]id", "x-request[-_]id"),
     # Timing
     *("scout_task_start", "run_at", "published_at", "enqueued_at", "sent_at", "x-request-start"),
+    # How a schedule's call came to be sent
+    *("celery_beat_task", "maintenance_by_hand"),
     # Signing
     *("signature", "*[-_]signature", "hmac", "*[-_]hmac", "x-nonce"),
     # RabbitMQ's own
@@ -39,8 +41,13 @@ def identifying(headers: Mapping[str, Any], ignored: tuple[str, ...]) -> dict[st
 
 def twin_key(task: str, app: str | None, headers: Mapping[str, Any], queue: str, call: str) -> str:
     """The first half stands for the series of ticks, and the second for arguments and queue."""
+    return in_series(digest(queue, call)[:16], task, app, headers)
+
+
+def in_series(twin: str, task: str, app: str | None, headers: Mapping[str, Any]) -> str:
+    """A twin key with the same arguments and queue, in the series that has these headers."""
     series = digest(task, app, sorted((name, _canonical(value)) for name, value in headers.items()))
-    return series[:16] + digest(queue, call)[:16]
+    return series[:16] + twin[-16:]
 
 
 def bound_arguments(signature: Signature, args: Any, kwargs: Any) -> str:

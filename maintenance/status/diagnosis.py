@@ -89,6 +89,8 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
 
 def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     facts, worst = task.facts, task.findings[0]
+    if facts.unknown_task and any(schedule.enabled for schedule in facts.schedules):
+        yield "A schedule sends this task, but no worker is known to have it. Was it renamed?"
     job, name = task.job_of(worst), task.job_name(worst)
     if name:
         yield f"This concerns `{name}`."

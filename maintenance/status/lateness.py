@@ -7,25 +7,83 @@ That may show `overdue` too soon, which is safer than hiding it.
 from collections.abc import Mapping
 
 from maintenance.beat import periodic_tasks
-from maintenance.rules.schedules import current_states, next_due
+from maintenance.beat.calls import ScheduledCalls, unguarded_tasks
+from maintenance.celery.discovery import guarded_tasks
+from maintenance.conf import config
+from maintenance.rules import jobs
+from maintenance.rules.schedule_edits import Moment, edits, is_current
+from maintenance.rules.schedules import Schedule, ScheduleState, owed_at
+from maintenance.rules.spec import Spec
 from maintenance.rules.states import Facts
 from maintenance.store import schedules as stored
 
 
-def add_due_times(facts: Mapping[str, Facts], now: float) -> None:
-    """The number of queries does not depend on the number of tasks or schedules."""
-    schedules = periodic_tasks.read(facts) if periodic_tasks.installed() else []
-    without_a_row = periodic_tasks.without_a_row(facts, schedules)
-    known = stored.read()[1] if schedules or without_a_row else {}
-    # An edit that is not stored yet was made after the last sweep.
-    swept_at = min(now, stored.last_swept_at()) if schedules else now
-    states = current_states(schedules, known, swept_at, now)
-    for schedule, state in zip(schedules, states, strict=True):
-        if schedule.enabled and not schedule.error:
-            schedule.due_at = next_due(schedule, state.watched_since or now, state.arrived_at, now)
-        facts[schedule.task].schedules.append(schedule)
+def add_due_times(facts: dict[str, Facts], now: float) -> None:
+    """It also adds the facts of tasks that a schedule sends and nobody has.
 
-    # A task or entry that is not stored yet came with the last deploy, or a later one.
+    The number of queries does not depend on the number of tasks or schedules.
+    """
+    unguarded, guarded = unguarded_tasks(), guarded_tasks()
+    for name in unguarded & facts.keys():
+        # A hold() may share its name with a task that has no guard.
+        facts[name].unguarded = facts[name].spec.app is not None
+    schedules = periodic_tasks.read() if periodic_tasks.installed() else []
+    for task in {s.task for s in schedules if s.enabled} - unguarded - facts.keys():
+        facts[task] = Facts(Spec(task, config().defaults))
+    for name, known_facts in facts.items():
+        known_facts.unknown_task = not (name in guarded or known_facts.first_seen_at)
+    schedules = [schedule for schedule in schedules if schedule.task in facts]
+    without_a_row = periodic_tasks.without_a_row(facts, schedules)
+    known = stored.read() if periodic_tasks.installed() else {}
+
+    states = _current_states(schedules, known, now)
+    for schedule in schedules:
+        of_task, state = facts[schedule.task], states[schedule.name]
+        of_task.schedules.append(schedule)
+        if not schedule.enabled or schedule.task in unguarded:
+            continue
+        # Forgetting a task that is gone does not settle a schedule that still sends it.
+        state = state._replace(settled_at=None) if of_task.unknown_task else state
+        schedule.due_at = owed_at(schedule, state, now)
+        if schedule.due_at is not None and schedule.due_at <= now:
+            schedule.job = state.job or jobs.scheduled(state.task, state.call, {}, state.name)
+    if off := [state for state in states.values() if state.off_at and state.task in facts]:
+        wanted = {state.job_id for state in states.values() if not state.off_at}
+        for state in (state for state in off if state.job_id not in wanted):
+            facts[state.task].switched_off.add(state.job_id)
+    _add_estimates(facts, without_a_row, states, now)
+
+
+def _current_states(
+    schedules: list[Schedule], known: Mapping[str, ScheduleState], now: float
+) -> dict[str, ScheduleState]:
+    """By name, the states as they will be once the latest edits are stored."""
+    rest, states, changed = dict(known), {}, []
+    for schedule in schedules:
+        if is_current(schedule, known.get(schedule.name)):
+            states[schedule.name] = rest.pop(schedule.name)
+        else:
+            changed.append(schedule)
+    # An edit that is not stored yet was made after the last sweep.
+    swept_at = min(now, stored.last_swept_at()) if changed else now
+    calls = ScheduledCalls(changed)
+    found = edits(changed, rest, Moment(now, swept_at, periodic_tasks.read_timing))
+    states |= {name: state for name, state in rest.items() if state.timing is None}
+    states |= {after.name: after for _, after in found if after}
+    for schedule in changed:
+        state = states[schedule.name]
+        if not state.job_kind and (scheduled := calls.job_of(schedule)):
+            states[state.name] = state.with_job(scheduled.job)
+    return states
+
+
+def _add_estimates(
+    facts: Mapping[str, Facts],
+    without_a_row: Mapping[str, str],
+    known: Mapping[str, ScheduleState],
+    now: float,
+) -> None:
+    """A task or entry that is not stored yet came with the last deploy, or a later one."""
     new_tasks = [f for f in facts.values() if f.spec.options.stale_after and not f.first_seen_at]
     deployed_at = now
     if new_tasks or without_a_row.keys() - known.keys():
@@ -34,8 +92,8 @@ def add_due_times(facts: Mapping[str, Facts], now: float) -> None:
     for new in new_tasks:
         new.deployed_at, new.on_estimate = deployed_at, True
     for name, task in without_a_row.items():
-        if name not in known:
+        if (state := known.get(name)) is None:
             facts[task].unscheduled_since[name] = deployed_at
             facts[task].on_estimate = True
-        elif known[name].timing is None and (since := known[name].watched_since):
-            facts[task].unscheduled_since[name] = since
+        elif state.row_id is None and (since := state.off_at or state.watched_since):
+            facts[task].unscheduled_since[name] = max(since, state.settled_at or 0)

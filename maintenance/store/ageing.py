@@ -9,6 +9,7 @@ from django.db.models import Exists, OuterRef, Q
 from maintenance import models
 from maintenance.conf import config
 from maintenance.rules import streaks
+from maintenance.rules.jobs import JobKind
 from maintenance.rules.limits import REDELIVERY_SECONDS
 from maintenance.rules.records import StreakEnd
 from maintenance.rules.states import State
@@ -36,10 +37,14 @@ def _unused_jobs(kept_tasks: Collection[str]) -> dict[str, float]:
     specs = models.Task.objects.filter(name__in=states.values("task")).values_list("name", "spec")
     timed = [name for name, spec in specs if spec_from(name, spec).options.stale_after]
     announced = models.Alarm.objects.filter(id=OuterRef("id"), told__contains=State.FAILING.value)
-    expected = models.Schedule.objects.filter(task=OuterRef("task"), timing__gt="")
+    on = models.ScheduleState.objects.filter(task=OuterRef("task"), off_at=None).exclude(
+        timing=None
+    )
+    expected = on.filter(Q(job_id=OuterRef("id")) | Q(job_kind=""))
     unused = states.filter(
         Q(failed_at=None, retrying_since=None) | Exists(announced),
         ~Exists(expected),
+        ~(Q(kind=JobKind.FORMAT_1) & Exists(on)),  # it may be the job of any of them
         ~Exists(models.Call.objects.filter(task=OuterRef("task"), job_id=OuterRef("id"))),
     ).exclude(task__in=[*timed, *kept_tasks])
     return dict(unused.values_list("id", "seen_at")[:_BATCH])

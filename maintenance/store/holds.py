@@ -9,12 +9,13 @@ from maintenance.rules.arrivals import Arrival, Delivery, Verdict, Waiting
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
 from maintenance.rules.endings import Ending
+from maintenance.rules.jobs import JobKind
 from maintenance.rules.queue import successor
 from maintenance.rules.records import Result
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Running, Stage
 
-from . import database, registry
+from . import database, registry, schedule_rows
 from .reading import (
     Reader,
     calls_query,
@@ -58,8 +59,7 @@ def arrive(
 
     def event(tx: Transaction) -> Verdict:
         if call.origin.schedule and not woken:
-            row = {"name": call.origin.schedule, "task": call.task, "arrived_at": tx.decision.now}
-            tx.session.upsert("maintenance_schedule", "name", [row], ["task", "arrived_at"])
+            schedule_rows.note_tick(tx.session, call, tx.decision.now)
         verdict = arrivals.arrive(tx.decision, arrival)
         if arrival.delivery.distinct and _is_fresh(tx, call, verdict):
             # Its id may have been an earlier call's, whose retry has yet to finish with the cursor.
@@ -254,6 +254,8 @@ def _as_run(decision: Decision, arrival: Arrival, seconds: float) -> Call:
 def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> None:
     endings.end_run(tx.decision, call, ending, spec)
     succeeded = ending.result == Result.SUCCEEDED
+    if succeeded and call.job.kind != JobKind.LEASES:
+        schedule_rows.settle(tx.session, tx.decision.now, "job_id", [call.job.id])
     registry.note_run(tx.session, spec, tx.decision.now, succeeded=succeeded)
 
 

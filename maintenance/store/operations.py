@@ -11,7 +11,7 @@ from maintenance.rules.limits import storable
 from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAITING, Ready, Stage
 
-from . import alerts, database, restores
+from . import alerts, database, restores, schedule_rows
 from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
 from .session import Session
 from .sweeping import ids_where, in_batches
@@ -145,7 +145,10 @@ def forget(task: str, by: Operator, detail: str) -> None:
         decision.clear_job_states(task)
         tx.session.delete("maintenance_failure", "task", [task])
         tx.session.delete("maintenance_task", "name", [task])
-        tx.session.delete("maintenance_schedule", "task", [task])
+        # A schedule that is still on stays watched, since it goes on sending this name.
+        sql = f"DELETE FROM {schedule_rows.TABLE} WHERE task = %s AND row_id IS NULL"
+        tx.session.write(sql, task)
+        schedule_rows.settle(tx.session, decision.now, "task", [task])
         return None, detail
 
     _audited(Action(by, "forget", Scope.TASK, task), change)
@@ -173,9 +176,8 @@ def _clear_jobs(tx: Transaction, task: str, jobs: ClearedJobs) -> int:
             if place.job.id in jobs.ids:
                 decision.calls.remove(place)
                 cleared.add(place.job.id)
-    for name in jobs.late.values():
-        sql = "UPDATE maintenance_schedule SET watched_since = %s WHERE name = %s"
-        tx.session.write(sql, decision.now, name)
+    schedule_rows.settle(tx.session, decision.now, "name", list(jobs.late.values()))
+    schedule_rows.settle(tx.session, decision.now, "job_id", list(jobs.late))
     if cleared:
         streaks.close(decision, task, StreakEnd.FORGOTTEN)
         alerts.note_cleared(tx.session, sorted(cleared))

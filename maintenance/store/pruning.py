@@ -47,7 +47,7 @@ def _old_rows() -> list[QuerySet[Any]]:
         models.Cursor.objects.filter(stored_at__lt=past_redelivery).exclude(
             cursor_key__in=calls.values(key=Left("id", 32))
         ),
-        models.Schedule.objects.filter(timing=None, arrived_at__lt=past_redelivery),
+        models.ScheduleState.objects.filter(timing=None, arrived_at__lt=past_redelivery),
         models.Alarm.objects.filter(
             Q(good_since=None) | Q(good_since__lt=now - RELAPSE_SECONDS), told=""
         ),

@@ -1,9 +1,10 @@
 """The list of known tasks, for processes that cannot import them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+from maintenance.rules.limits import storable
 from maintenance.rules.options import options_from, options_text
 from maintenance.rules.spec import Spec
 
@@ -23,6 +24,20 @@ def register(specs: Iterable[Spec]) -> None:
             if known.get(spec.name) != _stored(spec):
                 write(session, spec, session.now())
                 session.flush()
+
+    database.main.run(work)
+
+
+def register_unguarded(unguarded: Collection[str], guarded: Collection[str]) -> None:
+    """Record which of a worker's tasks have no guard, so that their schedules raise no alarm."""
+
+    def work(session: Session) -> None:
+        known = {name for (name,) in session.select("SELECT name FROM maintenance_unguardedtask")}
+        session.delete("maintenance_unguardedtask", "name", known.intersection(guarded))
+        session.flush()
+        # In one order, so that workers that start together cannot deadlock.
+        rows = [{"name": name} for name in sorted(set(map(storable, unguarded)) - known)]
+        session.upsert("maintenance_unguardedtask", "name", rows, ())
 
     database.main.run(work)
 

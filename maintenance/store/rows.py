@@ -24,7 +24,7 @@ _CALL_FIELDS = (
 CALL_COLUMNS = ", ".join(f"c.{name}" for name in _CALL_FIELDS)
 CLAIMING_STAGES, WAITING_STAGES, UNSTARTED_STAGES = (
     ", ".join(f"'{stage}'" for stage in sorted(stages))
-    for stages in (CLAIMING, WAITING, WAITING | {Stage.STANDBY})
+    for stages in (CLAIMING, WAITING, WAITING | {Stage.STANDBY, Stage.SUSPENDED})
 )
 _STREAK_FIELDS = tuple(field.name for field in fields(Streak))
 STREAK_COLUMNS = ", ".join(("task_name", *_STREAK_FIELDS[1:]))

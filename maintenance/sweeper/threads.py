@@ -27,11 +27,12 @@ _FORK_WAIT_SECONDS = 2.0
 
 
 class Sweeper:
-    def __init__(self, processes: PoolProcesses, specs: list[Spec]) -> None:
+    def __init__(self, processes: PoolProcesses, specs: list[Spec], unguarded: set[str]) -> None:
         # Call ids, put here by the consumer's thread, which must not wait for the database.
         self._revoked_wakes, self._unknown, self._unguarded = (deque[str]() for _ in range(3))
         self._processes = processes
         self._deployed: list[Spec] | None = specs
+        self._unguarded_tasks = unguarded
         self._revoked: set[str] = set()
         self._sweep_at = 0.0
         self._due_steps: dict[str, bool] | None = None
@@ -107,6 +108,8 @@ class Sweeper:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS - _TICK_SECONDS / 2
             if self._deployed is not None:
                 registry.register(self._deployed)
+                guarded = [spec.name for spec in self._deployed]
+                registry.register_unguarded(self._unguarded_tasks, guarded)
                 sweeping.apply_deploy(self._deployed)
                 self._deployed = None
             self._due_steps = sweeping.sweep_calls().steps

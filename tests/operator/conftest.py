@@ -1,9 +1,11 @@
 import django
 import pytest
+from django.utils import timezone
 
 from maintenance.signals import task_alert
+from maintenance.values import model_datetime
 
-from .watched import serving_hook
+from .watched import now, serving_hook
 
 
 @pytest.fixture
@@ -30,3 +32,8 @@ def alerts(stage):
 def hook():
     with serving_hook() as served:
         yield served
+
+
+@pytest.fixture
+def django_on_stage_time(stage, monkeypatch):
+    monkeypatch.setattr(timezone, "now", lambda: model_datetime(now()))

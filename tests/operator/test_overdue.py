@@ -1,7 +1,6 @@
 from datetime import datetime, timedelta
 
 import pytest
-from django.contrib import admin
 from django.core.management import call_command
 from django.db import connection, transaction
 from django.test.utils import CaptureQueriesContext
@@ -10,74 +9,40 @@ from django.utils import timezone
 pytest.importorskip("django_celery_beat")
 
 from django_celery_beat.models import (
-    ClockedSchedule,
-    CrontabSchedule,
-    IntervalSchedule,
     PeriodicTask,
     SolarSchedule,
 )
 
 from maintenance.beat import tracking
-from maintenance.models import Call, PastStreak, Schedule
+from maintenance.models import Call, PastStreak, ScheduleState
 from maintenance.status.current import read_status
 from maintenance.store.session import Session
-from maintenance.values import model_datetime
 from tests.contract.stage import state, streak
 
+from .schedule_tools import (
+    DAY,
+    HOUR,
+    NAME,
+    about,
+    add,
+    admin_action,
+    beat_sends,
+    clocked,
+    cron,
+    disable,
+    due,
+    every,
+    runs_after_release,
+)
 from .watched import go_to, moment, now
 
-HOUR, DAY = 3600, 86400
-NAME = "backup schedule"
-
-
-@pytest.fixture(autouse=True)
-def _django_follows_the_stages_clock(stage, monkeypatch):
-    monkeypatch.setattr(timezone, "now", lambda: model_datetime(now()))
+pytestmark = pytest.mark.usefixtures("django_on_stage_time")
 
 
 @pytest.fixture
 def backup(stage):
     go_to(stage, "2031-01-10T12:00Z")
     return stage.task("backup", max_wait=300)
-
-
-def every(hours):
-    return {"interval": IntervalSchedule.objects.create(every=hours, period="hours")}
-
-
-def cron(minute, hour, zone="UTC", **fields):
-    row = CrontabSchedule.objects.create(minute=minute, hour=hour, timezone=zone, **fields)
-    return {"crontab": row}
-
-
-def clocked(text):
-    row = ClockedSchedule.objects.create(clocked_time=datetime.fromisoformat(text))
-    return {"clocked": row, "one_off": True}
-
-
-def add(name=NAME, **fields):
-    return PeriodicTask.objects.create(name=name, **{"task": "backup", **fields})
-
-
-def due():
-    return read_status().task("backup").next_due_at
-
-
-def about(text):
-    return pytest.approx(moment(text), abs=60)
-
-
-def admin_action(name, monkeypatch):
-    model_admin = admin.site.get_model_admin(PeriodicTask)
-    monkeypatch.setattr(model_admin, "message_user", lambda *args: None)
-    getattr(model_admin, name)(None, PeriodicTask.objects.all())
-
-
-def beat_sends(schedule):
-    """As beat records it."""
-    schedule.refresh_from_db()
-    schedule.last_run_at, schedule.no_changes = timezone.now(), True
-    schedule.save()
 
 
 def test_an_interval_is_overdue_max_wait_after_it_was_due_until_a_tick_arrives(stage, backup):
@@ -87,7 +52,7 @@ def test_an_interval_is_overdue_max_wait_after_it_was_due_until_a_tick_arrives(s
     assert state("backup") == "new"
     go_to(stage, "2031-01-10T13:06Z")
     assert state("backup") == "overdue"
-    stage.call(backup)
+    stage.call(backup, "another job")
     assert state("backup") == "overdue"
     stage.tick(backup)
     assert (state("backup"), due()) == ("ok", about("2031-01-10T14:06Z"))
@@ -156,7 +121,7 @@ def test_a_solar_schedule(stage, backup):
 )
 def test_a_one_off_is_owed_once(stage, backup, rhythm):
     add(**rhythm())
-    stage.tick(backup)  # the admin's "Run selected tasks", hours before its time
+    stage.tick(backup)  # hours before its time
     assert due() == about("2031-01-10T15:00Z")
     go_to(stage, "2031-01-10T15:10Z")
     assert state("backup") == "overdue"
@@ -196,7 +161,7 @@ def test_an_expired_schedule_is_as_good_as_disabled(stage, backup):
 
 def test_each_schedule_of_a_task_is_owed_its_own_ticks(stage, backup):
     add(**every(1))
-    add("nightly", **cron("0", "14"))
+    add("nightly", args="[1]", **cron("0", "14"))
     add("off", **every(1), enabled=False)
     add("another task's", task="BACKUP", **every(1))
     go_to(stage, "2031-01-10T14:30Z")
@@ -308,18 +273,6 @@ def holder(stage, backup):
     return stage.start(stage.task("sync"))
 
 
-def runs_after_release(stage, holder):
-    tracking.reconcile()
-    holder.end()
-    stage.work()
-    return stage.runs.count("backup")
-
-
-def disable(schedule):
-    schedule.enabled = False
-    schedule.save()
-
-
 @pytest.mark.parametrize(
     "switch_off",
     [
@@ -333,13 +286,15 @@ def disable(schedule):
     ],
     ids=["save", "delete", "cascade", "bulk delete", "bulk disable", "toggle", "unannounced"],
 )
-def test_switching_a_schedule_off_drops_its_tick(stage, backup, holder, switch_off, monkeypatch):
+def test_switching_a_schedule_off_stops_its_tick(stage, backup, holder, switch_off, monkeypatch):
     schedule = add(**every(1))
     tick = stage.tick(backup)
     switch_off(schedule, monkeypatch)
-    assert (tick.state, streak("backup")) == ("REVOKED", None)
+    assert streak("backup") is None
     assert PastStreak.objects.get().how == "disabled"
     assert runs_after_release(stage, holder) == 0
+    stage.pass_time(HOUR + 1)
+    assert (tick.state, state("backup")) == ("REVOKED", "new")
 
 
 def test_other_calls_and_other_schedules_keep_their_place(stage, backup, holder):
@@ -373,13 +328,16 @@ def test_a_one_off_that_beat_disables_keeps_its_tick(stage, backup, holder):
     assert runs_after_release(stage, holder) == 1
 
 
-def test_deleting_a_one_off_drops_its_tick(stage, backup, holder):
+@pytest.mark.parametrize("disabled_first", [True, False])
+def test_cleaning_up_a_spent_one_off_keeps_its_tick(stage, backup, holder, disabled_first):
     schedule = add(**clocked("2031-01-10T12:00Z"))
     stage.tick(backup)
-    disable(schedule)
+    if disabled_first:
+        disable(schedule)
     schedule.delete()
-    assert runs_after_release(stage, holder) == 0
-    assert not Schedule.objects.exists()
+    stage.pass_time(2 * HOUR)
+    assert runs_after_release(stage, holder) == 1
+    assert not ScheduleState.objects.exists()
 
 
 def test_a_disabled_schedule_can_still_be_run_by_hand(stage, backup, holder):
@@ -391,11 +349,12 @@ def test_a_disabled_schedule_can_still_be_run_by_hand(stage, backup, holder):
 def test_a_renamed_schedule_keeps_its_tick_and_its_clock(stage, backup, holder):
     schedule = add(**every(1))
     stage.tick(backup)
+    beat_sends(schedule)
     stage.pass_time(200)
     schedule.name = "renamed"
     schedule.save()
     assert due() == about("2031-01-10T13:00Z")
-    assert Call.objects.get(task="backup").schedule == Schedule.objects.get().name == "renamed"
+    assert Call.objects.get(task="backup").schedule == ScheduleState.objects.get().name == "renamed"
     assert runs_after_release(stage, holder) == 1
 
 

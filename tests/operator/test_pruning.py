@@ -1,7 +1,17 @@
 import pytest
 
 from maintenance.alerts import outbox, review
-from maintenance.models import Action, Alarm, Call, Cursor, Notice, PastStreak, Pause, Run, Schedule
+from maintenance.models import (
+    Action,
+    Alarm,
+    Call,
+    Cursor,
+    Notice,
+    PastStreak,
+    Pause,
+    Run,
+    ScheduleState,
+)
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.store import pruning
@@ -20,7 +30,7 @@ def counts(*models):
 
 
 def test_history_goes_after_keep_history_and_the_state_stays(stage):
-    history = (Run, PastStreak, Action, Pause, Schedule)
+    history = (Run, PastStreak, Action, Pause, ScheduleState)
     actions.pause(Scope.ALL, "", 60, OPERATOR)
     stage.tick(stage.task("backup"))
     stage.pass_time(61)
