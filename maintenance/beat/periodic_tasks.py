@@ -112,8 +112,10 @@ def read(tasks: Collection[str] | None = None) -> list[Schedule]:
 
 def sent_by(schedules: Collection[Schedule]) -> dict[int, dict[str, Any]]:
     """By id, the columns that say what each sends. A row that has been deleted is left out."""
-    ids = [schedule.id for schedule in schedules]
-    rows = _rows().filter(pk__range=(min(ids), max(ids))) if ids else _rows().none()
+    if not (ids := [schedule.id for schedule in schedules]):
+        return {}
+    # A range, because a list of ids could pass SQLite's limit on parameters.
+    rows = _rows().filter(pk__range=(min(ids), max(ids)))
     return {
         row["id"]: row for row in rows.values("id", "task", "args", "kwargs", "headers", *_ROUTING)
     }

@@ -1,7 +1,7 @@
 """Keeps each schedule's stored state, and its parked ticks, in step with beat's tables."""
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import zip_longest
+from itertools import chain, repeat
 
 from maintenance.celery.discovery import guarded_tasks
 from maintenance.conf import config
@@ -38,8 +38,9 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
 
     changes, lease_sets = [], {}
     found = edits(schedules, known, Moment(now, now, periodic_tasks.read_timing))
-    for (before, state), schedule in zip_longest(found, schedules):
-        after, scheduled = state, None
+    for (before, state), schedule in zip(found, chain(schedules, repeat(None)), strict=False):
+        after: ScheduleState | None = state
+        scheduled = None
         if before and _is_done_with(before, state, unguarded, now):
             after = None
         elif schedule and schedule.enabled:

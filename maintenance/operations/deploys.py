@@ -126,8 +126,8 @@ def refuse_to_strand_calls(using: str, plan: Any = None, **_: Any) -> None:
         with connection.cursor() as cursor:  # not the model, whose columns may not exist yet
             cursor.execute(
                 "SELECT COUNT(*) FROM maintenance_call "
-                "WHERE has_message AND (stage NOT IN (%s, %s) OR rerun)",
-                [Stage.DROPPED.value, Stage.RUNNING.value],
+                "WHERE has_message AND (stage NOT IN (%s, %s, %s) OR rerun)",
+                [Stage.DROPPED.value, Stage.RUNNING.value, Stage.SUSPENDED.value],
             )
             if parked := cursor.fetchone()[0]:
                 raise CommandError(

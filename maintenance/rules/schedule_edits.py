@@ -34,8 +34,8 @@ def is_current(schedule: Schedule, state: ScheduleState | None) -> bool:
 
 def edits(
     schedules: Sequence[Schedule], known: Mapping[str, ScheduleState], moment: Moment
-) -> Iterator[Edit]:
-    """One for each schedule, in their order, and then one for each that has been deleted."""
+) -> Iterator[tuple[ScheduleState | None, ScheduleState]]:
+    """The states before and after: of each schedule in turn, then of those that were deleted."""
     earlier = _predecessors(schedules, known, moment.now)
     for schedule in schedules:
         before = old = earlier.get(schedule.name)
@@ -43,12 +43,12 @@ def edits(
         if old and own and own.timing is None and (own.arrived_at or 0) > (old.arrived_at or 0):
             # A tick has arrived under the new name already.
             old = old._replace(arrived_at=own.arrived_at, first_due_at=None, due_by=None)
-        yield Edit(before, _state_of(schedule, old, moment))
+        yield before, _state_of(schedule, old, moment)
     taken = {state.name for state in earlier.values()} | {s.name for s in schedules}
     for state in known.values():
         if state.name not in taken and state.timing is not None:
             off_at = state.off_at or moment.edited_at
-            yield Edit(state, state._replace(row_id=None, off_at=off_at))
+            yield state, state._replace(row_id=None, off_at=off_at)
 
 
 def _predecessors(

@@ -36,12 +36,23 @@ def resume(decision: Decision, ticks: list[Call]) -> None:
             decision.calls.move(tick, Ready(*place))
             backlog.file(decision, tick)
         if tick.wait:
-            since = tick.wait.deferred_since
-            own = Streak(task=tick.task, opened_at=since, since=since, latest=since, count=1)
-            own.lease_set, own.max_wait = tick.lease_set, tick.options.max_wait
-            streak = decision.streaks.get(tick.task) or own
-            streak.opened_at, streak.since = min(streak.opened_at, since), min(streak.since, since)
-            decision.streaks.put(tick.task, streak)
+            _rejoin_streak(decision, tick, tick.wait.deferred_since)
+
+
+def _rejoin_streak(decision: Decision, tick: Call, since: float) -> None:
+    """Other work of the task may have ended the streak meanwhile, or begun another."""
+    now = decision.now
+    streak = decision.streaks.get(tick.task) or Streak(
+        task=tick.task,
+        opened_at=now,
+        since=since,
+        latest=now,
+        count=1,
+        lease_set=tick.lease_set,
+        max_wait=tick.options.max_wait,
+    )
+    streak.since = min(streak.since, since)
+    decision.streaks.put(tick.task, streak)
 
 
 def discard_suspended(decision: Decision, ticks: list[Call]) -> None:

@@ -25,6 +25,8 @@ _REASONS: dict[str, str] = {
 def diagnose(status: Status, task: TaskStatus) -> list[str]:
     """Plain sentences, the state first."""
     sentences = [f"{task.name} {summary(task.findings[0])}."]
+    if task.facts.unknown_task and any(schedule.enabled for schedule in task.facts.schedules):
+        sentences.append("A schedule sends this task, but no worker is known to have it.")
     if status.now is not None:
         sentences += _details(status, task, status.now)
         sentences += _other_jobs(task)
@@ -89,8 +91,6 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
 
 def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     facts, worst = task.facts, task.findings[0]
-    if facts.unknown_task and any(schedule.enabled for schedule in facts.schedules):
-        yield "A schedule sends this task, but no worker is known to have it. Was it renamed?"
     job, name = task.job_of(worst), task.job_name(worst)
     if name:
         yield f"This concerns `{name}`."

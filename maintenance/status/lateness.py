@@ -69,7 +69,7 @@ def _current_states(
     calls = ScheduledCalls(changed)
     found = edits(changed, rest, Moment(now, swept_at, periodic_tasks.read_timing))
     states |= {name: state for name, state in rest.items() if state.timing is None}
-    states |= {after.name: after for _, after in found if after}
+    states |= {after.name: after for _, after in found}
     for schedule in changed:
         state = states[schedule.name]
         if not state.job_kind and (scheduled := calls.job_of(schedule)):

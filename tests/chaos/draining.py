@@ -13,6 +13,8 @@ _REDELIVERY_SECONDS = 5
 
 def drain(cluster):
     """Return a description of each thing that is left over."""
+    if left := _wait_for_ticks(cluster):
+        return left
     cluster.stop_beat()
     if left := _settle(cluster):
         return left
@@ -20,6 +22,23 @@ def drain(cluster):
     for task in (*workload.TICKS, *workload.SHARES, "drill"):
         cluster.send(Order(f"last-{task}", task, {"repaired": True} if task == "broken" else {}))
     return _settle(cluster) or [f"the streak of {task}" for task in cluster.site.streaks()]
+
+
+def _wait_for_ticks(cluster):
+    """However it was edited, each schedule is watched, gets a tick through, and owes no other."""
+    [(calmed,)] = cluster.query("SELECT date_part('epoch', now())")
+    deadline = time.monotonic() + PATIENCE
+    while behind := cluster.query(
+        "SELECT p.name FROM django_celery_beat_periodictask p WHERE p.task = ANY(%s)"
+        " AND NOT EXISTS (SELECT 1 FROM maintenance_schedulestate s WHERE s.row_id = p.id"
+        "  AND s.name = p.name AND s.off_at IS NULL AND s.due_by IS NULL AND s.arrived_at > %s)",
+        [list(workload.TICKS), calmed],
+    ):
+        if time.monotonic() > deadline:
+            return [f"the schedule {name}" for (name,) in behind]
+        cluster.supervise()
+        time.sleep(0.1)
+    return []
 
 
 def _settle(cluster):

@@ -8,15 +8,17 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from tests.chaos import schedules
 from tests.chaos.workload import LEASE_TTL
 from tests.faults import redis_broker
 
 #: By the name of its method: how many of 1,000 faults are of this kind.
 SHARES = {
-    "kill_pool_process": 300,
+    "kill_pool_process": 250,
     "drop_database_connections": 250,
     "freeze_briefly": 170,
     "redeliver_messages": 138,
+    "edit_schedules": 50,
     "flush_broker": 40,
     "freeze_past_expiry": 30,
     "kill_worker": 25,
@@ -109,6 +111,11 @@ class Faults:
     def redeliver_messages(self, random):
         with self._broker:
             redis_broker.redeliver(self._cluster.redis, self._cluster.site)
+
+    def edit_schedules(self, random):
+        # The site's shell does one thing at a time, and the database has to be up for it.
+        with self._database:
+            self._cluster.site.call(schedules.edit, random.random())
 
     def _freeze(self, choose, seconds):
         chosen = choose()

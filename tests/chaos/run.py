@@ -31,7 +31,10 @@ def run(*, seed, calls, faults, workers=3, kills=0, env=None, keep=None, progres
         child_recoveries = [drills.after_child_kill(cluster) for _ in range(kills)]
         worker_recoveries = [drills.after_worker_kill(cluster) for _ in range(kills)]
         for task, every in workload.TICKS.items():
-            cluster.site.schedule(task, every)
+            for tenant in workload.SCHEDULED_TENANTS:
+                cluster.site.schedule(
+                    task, every, name=f"{task} {tenant}", kwargs={"tenant": tenant}
+                )
         cluster.site.wait_for_event("start", task="backup")
 
         began = time.monotonic()

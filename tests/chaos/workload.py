@@ -9,8 +9,10 @@ TENANTS = 400
 DISKS = 4
 MEAN_SECONDS = 0.004
 
-#: Tasks that beat sends, and the seconds between their ticks.
-TICKS = {"backup": 0.7, "reindex": 0.4}
+#: Tasks that beat sends, and the seconds between the ticks of each schedule.
+TICKS = {"backup": 1.4, "reindex": 0.8}
+#: Each of those has a schedule, and so a job, for each of these tenants.
+SCHEDULED_TENANTS = (0, 1)
 #: Tasks that Celery delivers again after their process has died.
 ACKS_LATE = {"export", "migrate"}
 #: Tasks whose Celery state is not stored, which parks them by a shorter path.

@@ -63,7 +63,11 @@ def test_calls_parked_by_version_0_1_run_with_their_arguments_canvas_and_cursor(
 
 
 EVERY_STAGE = read("stored_by_0_1_every_stage.json")
-RENAMED = {"maintenance.latch": "maintenance.lock", "maintenance.standing": "maintenance.jobstate"}
+RENAMED = {
+    "maintenance.schedule": "maintenance.schedulestate",
+    "maintenance.latch": "maintenance.lock",
+    "maintenance.standing": "maintenance.jobstate",
+}
 ECHOED = [*(f"backlog-{number}" for number in range(4)), "pickle", "options", "stamps"]
 
 

@@ -153,3 +153,10 @@ def per_tenant(tenant):
     record("start", tenant=tenant)
     wait_for_gate(tenant)
     return list(current_hold().leases)
+
+
+@guarded(max_wait=1)
+def dump(database):
+    record("start", database=database)
+    if database == "missing":
+        raise LookupError

@@ -92,7 +92,9 @@ def _successes(evidence, task):
 def _waits(evidence):
     """By task: from each parking to that call's next hold."""
     spans = defaultdict(list)
-    for parking in evidence.parkings:
+    # A tick is in no streak while its schedule is off.
+    suspended = {parking.attempt for parking in evidence.parkings if parking.stage == "suspended"}
+    for parking in (each for each in evidence.parkings if each.attempt not in suspended):
         later = (h.started_at for h in evidence.holds_of[parking.attempt])
         end = next((moment for moment in later if moment > parking.at), None)
         if end and any(parking.at < drop.at < end for drop in evidence.drops_of[parking.attempt]):
