@@ -207,6 +207,14 @@ def test_a_failure_of_a_job_that_is_still_expected_never_ages_out(stage, expecte
     assert JobState.objects.get(task="sync").failed_at
 
 
+def test_a_schedule_keeps_the_failure_of_its_own_job_alone(stage):
+    failing(stage, "acme", "gone")
+    schedule("nightly", "sync", "acme")
+    stage.pass_time(91 * DAY)
+    maintenance("sweep")
+    assert [job.name for job in JobState.objects.all()] == ["acme"]
+
+
 def test_the_state_of_a_healthy_job_goes_when_nothing_sends_it(stage):
     stage.tick(stage.task("backup"))
     for days, rows in [(89, 1), (2, 0)]:
