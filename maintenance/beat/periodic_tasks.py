@@ -218,7 +218,11 @@ def _cron(zone: str, *fields: str) -> Calendar:
     window = window_from(crontab_text(parsed, zone))
     if window and window.next_minute(0) == inf:  # Celery refuses this itself only from 5.7
         raise ValueError("its date never occurs")
-    return lru_cache(maxsize=8)(window.next_minute) if window else _next_minute
+    if window is None:
+        return _next_minute
+    # Many schedules share a crontab, and their ticks arrive within the same few minutes.
+    after_minute = lru_cache(maxsize=64)(window.next_minute)
+    return lambda moment: after_minute(moment - moment % 60)
 
 
 def _next_minute(moment: float) -> float:

@@ -24,7 +24,7 @@ FOR EACH ROW WHEN (OLD.stage = 'running' AND NEW.stage <> 'running') EXECUTE FUN
 CREATE TRIGGER chaos_dropped AFTER UPDATE ON maintenance_call
 FOR EACH ROW WHEN (OLD.stage <> 'dropped' AND NEW.stage = 'dropped') EXECUTE FUNCTION chaos_note();
 CREATE TRIGGER chaos_suspended AFTER UPDATE OF stage ON maintenance_call
-FOR EACH ROW WHEN (NEW.stage = 'suspended') EXECUTE FUNCTION chaos_note();
+FOR EACH ROW WHEN (NEW.stage = 'suspended' AND NEW.has_message) EXECUTE FUNCTION chaos_note();
 """
 
 

@@ -24,6 +24,12 @@ def recreate_all():
             PeriodicTask.objects.create(**row)
 
 
+def unguarded_tasks():
+    from maintenance.store import schedules
+
+    return schedules.unguarded_tasks()
+
+
 def wait_for(site, task, state):
     site.wait_until(lambda: site.task_status(task)["state"] == state, f"{task} to be {state}")
 
@@ -45,6 +51,7 @@ def test_a_parked_tick_outlives_a_deploy_and_runs_once_as_edited(site):
     wait_until_ok(site, "dump")
     drain_queue(site)
     assert dumped(site) == ["users"]
+    assert site.call(unguarded_tasks) & {"dump", "double"} == {"double"}
 
 
 def test_a_tick_missed_while_beat_was_down_outlives_a_deploy_until_the_job_runs(site):
