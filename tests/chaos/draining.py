@@ -2,7 +2,7 @@
 
 import time
 
-from tests.chaos import workload
+from tests.chaos import schedules, workload
 from tests.chaos.workload import Order
 from tests.faults import redis_broker
 
@@ -26,6 +26,7 @@ def drain(cluster):
 
 def _wait_for_ticks(cluster):
     """However it was edited, each schedule is watched, gets a tick through, and owes no other."""
+    cluster.site.call(schedules.enable_all)
     [(calmed,)] = cluster.query("SELECT date_part('epoch', now())")
     deadline = time.monotonic() + PATIENCE
     while behind := cluster.query(

@@ -1,9 +1,11 @@
 """Edits to beat's tables, made inside the site while its ticks wait and run."""
 
 import json
+from contextlib import suppress
 from random import Random
 
-from django.db import connections
+from django.core.exceptions import ValidationError
+from django.db import IntegrityError, connections
 
 
 def edit(seed):
@@ -35,9 +37,21 @@ def edit(seed):
         for row in rows:
             row.delete()
         for row in rows:
-            row.save()
+            # Beat saves whole rows, and so may have put this one back already.
+            with suppress(ValidationError, IntegrityError):
+                row.save()
 
     for action in random.sample(
         [rename_and_retime, give_other_arguments, switch_off_and_on, deploy], 4
     ):
         action(random.choice(list(PeriodicTask.objects.filter(interval__isnull=False))))
+
+
+def enable_all():
+    """Beat may have saved a row as it was while switched off."""
+    from django_celery_beat.models import PeriodicTask
+
+    connections.close_all()
+    for row in PeriodicTask.objects.filter(enabled=False):
+        row.enabled = True
+        row.save()
