@@ -46,8 +46,10 @@ class Job:
 
     def served(self, step):
         self.served_at, self.missed, self.periods = step, inf, [self.period]
+        self.owed_before_edits = inf
 
-    def note_a_miss(self, step):
+    def note_an_edit(self, step):
+        self.owed_before_edits = min(self.owed_before_edits, self.owed)
         if self.owed <= step:
             self.missed = min(self.missed, self.owed)
 
@@ -62,8 +64,8 @@ class Job:
         return self.back_at is None and (min(self.missed, self.owed) < step or put_off_too_far)
 
     def may_be_overdue(self, step):
-        """After edits, the alarm may come once the job has gone a whole period without a run."""
-        put_off = len(self.periods) > 1 and step - self.served_at > min(self.periods)
+        """Edits may put a run off by less than a period without any alarm."""
+        put_off = self.owed_before_edits < inf and step > self.after(self.owed_before_edits)
         return self.must_be_overdue(step) or (self.back_at is None and put_off)
 
 
@@ -144,14 +146,13 @@ class Story:
         self.send(name)
         if not job.failed:
             job.served(self.step)
-            job.periods.append(job.period)
             if job.beat_due <= self.step:
                 job.owed = job.after(self.step)
 
     def save(self, name, job, *, retimed=False, **fields):
         edit(self.rows[name], **fields)
         if retimed or job.sent is None:
-            job.note_a_miss(self.step)
+            job.note_an_edit(self.step)
             job.count_anew(self.step)
 
     def describe(self, name, job):
@@ -176,12 +177,12 @@ class Story:
         for name, job in on.items():
             new_name = self.random.choice([self.rows[name].name, f"{name}-{next(self.numbers)}"])
             self.rows[name] = recreate(self.rows[name], name=new_name)
-            job.note_a_miss(self.step)
+            job.note_an_edit(self.step)
             job.sent = None
             job.count_anew(self.step)
 
     def switch_off(self, name, job):
-        job.note_a_miss(self.step)
+        job.note_an_edit(self.step)
         self.off_at[name] = self.step
         job.back_at = self.step + self.random.choice(SHORT_BREAKS + LONG_BREAKS)
         if self.random.random() < 0.5:
@@ -197,6 +198,7 @@ class Story:
             self.rows[name] = recreate(row)
         job.back_at = job.sent = None
         job.served_at += time_off
+        job.owed_before_edits += time_off
         job.count_anew(self.step)
         if time_off in LONG_BREAKS:
             job.served(self.step)
@@ -216,7 +218,7 @@ EVENTS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_false_ok_and_no_false_alarm(stage, seed):
     go_to(stage, "2031-01-10T00:00:01Z")
     story, seen = Story(stage, seed), Counter()
