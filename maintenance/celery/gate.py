@@ -121,6 +121,7 @@ class Gate(Run):
             raise ValueError(
                 f"The message's `retries` must be a whole number from 0 to {_MOST_RETRIES:,}."
             )
+        call.origin = call.origin._replace(priority=incoming.priority)
         guard, sent = self._guard, custom_headers(incoming.message.headers)
         # The job first, so that an error in the lease names is put down to it.
         job = guard.keyed_job(args, kwargs)
@@ -131,9 +132,8 @@ class Gate(Run):
         if job is None:
             call.job = jobs.of_leases(call.task, call.lease_set)
             arrival.possible_job = guard.possible_job(args, kwargs, sent)
-        # A wake waits for a rate limit's token like any message; a resent one spends another.
         if per_second := rate(self._task.rate_limit or ""):
-            call.wake = Wake(grant_seconds=2 / per_second)
+            call.wake = Wake(token_seconds=1 / per_second)
         if incoming.from_beat or arrival.merge:
             headers = twins.identifying(sent, config().ignore_headers)
             arguments = twins.bound_arguments(guard.lease.signature, args, kwargs)

@@ -175,6 +175,15 @@ class IncomingMessage:
         return storable(routing.queue_name(self._task.app, message.exchange, message.routing_key))
 
     @property
+    def priority(self) -> int:
+        """Lowest first. Redis counts that way too, and RabbitMQ the other."""
+        given = self.message.properties.get("priority")
+        if not (given and isinstance(given, int)):
+            return 0
+        number = max(0, min(given, 255))
+        return number if routing.driver_of(self._task.app) == "redis" else -number
+
+    @property
     def expires_at(self) -> float | None:
         moment = maybe_iso8601(self.request.get("expires"))
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None

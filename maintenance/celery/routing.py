@@ -1,6 +1,7 @@
 """Which queue a message was routed to, and how to reach that queue after a delay."""
 
 import re
+from functools import lru_cache
 from math import ceil
 from typing import Any
 
@@ -42,12 +43,13 @@ def delayed(app: Celery, exchange: str, routing_key: str, delay: float) -> tuple
         return None
     for queue in queues_of(app, exchange, routing_key):
         quorum = (queue.queue_arguments or {}).get("x-queue-type") == "quorum"
-        if quorum and queue.exchange.type != "direct" and _uses_amqp(app):
+        if quorum and queue.exchange.type != "direct" and driver_of(app) == "amqp":
             # Whole seconds: with none, the message would come straight back.
             return f"{_DELAY_PREFIX}27", ".".join([*f"{ceil(delay):028b}", queue.routing_key])
     return None
 
 
-def _uses_amqp(app: Celery) -> bool:
+@lru_cache(maxsize=8)
+def driver_of(app: Celery) -> str:
     with app.connection_for_write() as connection:
-        return bool(connection.transport.driver_type == "amqp")
+        return str(connection.transport.driver_type)

@@ -97,6 +97,7 @@ def convert_calls(apps: Any, editor: Any) -> None:
     }.items():
         running.filter(**{name: None}).update(**{name: default})
     running.update(fence=F("sequence"), from_backup=False)
+    calls.filter(stage="backlog").update(position=-1, job_backlog="")
     calls.filter(stage="granted").update(granted_until=F("held_until"))
     calls.filter(stage="dropped").update(cause=F("reason"))
     calls.filter(stage="shadow").update(stage="standby")
@@ -178,9 +179,25 @@ class Migration(migrations.Migration):
         migrations.RenameField("call", "turn", "sequence"),
         migrations.RenameField("call", "not_before", "asleep_until"),
         migrations.RenameField("call", "shadowed", "has_standby"),
-        migrations.AddIndex(
-            "call", models.Index(fields=["backlog", "sequence"], name="maintenance_call_backlog")
+        migrations.AddField("call", "position", models.FloatField(null=True)),
+        migrations.AddField("call", "job_backlog", models.CharField(max_length=32, null=True)),
+        migrations.AddField("call", "share", models.FloatField(null=True)),
+        *_add(
+            "call",
+            priority=models.SmallIntegerField(default=0),
+            newcomer=models.BooleanField(default=False),
+            token_seconds=models.FloatField(default=0),
         ),
+        migrations.AddIndex(
+            "call",
+            models.Index(
+                fields=["backlog", "position", "sequence"], name="maintenance_call_backlog"
+            ),
+        ),
+        migrations.AddIndex(
+            "call", models.Index(fields=["job_backlog"], name="maintenance_call_job_backlog")
+        ),
+        migrations.AddField("deferral", "shares", models.TextField(default="[]")),
         migrations.AddField(
             "call", "options", models.TextField(default=""), preserve_default=False
         ),

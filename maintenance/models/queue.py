@@ -35,6 +35,8 @@ class Call(Table):
     due_at = models.FloatField(null=True)
     arrived_at = models.FloatField()
     failure = NameField()
+    share = models.FloatField(null=True)
+    newcomer = models.BooleanField()
 
     # Job
     job_id = models.CharField(max_length=32)
@@ -47,6 +49,7 @@ class Call(Table):
     queue = NameField()
     schedule = NameField()
     twin = models.CharField(max_length=32)
+    priority = models.SmallIntegerField()
 
     # Nesting
     outer_leases = models.TextField()
@@ -60,6 +63,7 @@ class Call(Table):
     wake_at = models.FloatField(null=True)
     wakes = models.IntegerField()
     grant_seconds = models.FloatField()
+    token_seconds = models.FloatField()
     quiet_until = models.FloatField(null=True)
 
     # The stage, and the fields of each in `rules.stages`
@@ -67,6 +71,8 @@ class Call(Table):
     joined_at = models.FloatField(null=True)
     sequence = models.BigIntegerField(null=True)
     backlog = models.CharField(max_length=32, null=True)
+    position = models.FloatField(null=True)
+    job_backlog = models.CharField(max_length=32, null=True)
     granted_until = models.FloatField(null=True)
     asleep_until = models.FloatField(null=True)
     suspended_until = models.FloatField(null=True)
@@ -86,7 +92,10 @@ class Call(Table):
     class Meta(Table.Meta):
         indexes = (
             models.Index(fields=["task", "deferred_since"], name="maintenance_call_task"),
-            models.Index(fields=["backlog", "sequence"], name="maintenance_call_backlog"),
+            models.Index(
+                fields=["backlog", "position", "sequence"], name="maintenance_call_backlog"
+            ),
+            models.Index(fields=["job_backlog"], name="maintenance_call_job_backlog"),
             models.Index(fields=["twin"], name="maintenance_call_twin"),
             models.Index(fields=["due_at"], name="maintenance_call_due"),
             models.Index(fields=["wake_at"], name="maintenance_call_wake"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from . import backlog, job_states, streaks
-from .calls import Call, Kind, Wake
+from .calls import Call, Kind
 from .decision import Decision, Source
 from .digests import digest
 from .endings import REPLACED, drop, give_up, join, keep_quiet, lose, note_dropped
@@ -12,7 +12,7 @@ from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, sent_back_by
 from .records import EXPIRED, Block, Reason, Result, Streak
 from .settling import settle
-from .stages import WAITING, Asleep, Backlogged, Granted, Ready, Running, Stage, Standby
+from .stages import WAITING, Asleep, Filed, Granted, Ready, Running, Stage, Standby
 
 #: A token begins with this many characters that identify the message it was made for.
 MESSAGE_KEY_LENGTH = 16
@@ -187,14 +187,16 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
     """A wake, a repeated message or an inline waiter's poll, for a call that waits."""
     calls = decision.calls
     came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
-    if (woken_at := arrival.delivery.woken_at) is not None:
-        _learn_delay(call, decision.now - woken_at, current.wake.grant_seconds)
+    # A wake that Celery held back says nothing about its queue, and must keep no lease idle.
+    if (woken_at := arrival.delivery.woken_at) is not None and not current.wake.token_seconds:
+        _learn_delay(call, decision.now - woken_at)
     # A deploy may have changed the task since the call was parked. The present code decides.
-    call.options, call.job = current.options, current.job
-    moved = call.lease_set != current.lease_set
-    if moved:
-        calls.touch(call.copy())  # its former leases may be free now
-        call.lease_set = current.lease_set
+    calls.touch(before := call.copy())
+    call.options, call.job, call.lease_set = current.options, current.job, current.lease_set
+    call.wake = call.wake._replace(token_seconds=current.wake.token_seconds)
+    moved = call.lease_set != before.lease_set or (
+        call.job.id != before.job.id and call.stage != Stage.GRANTED
+    )
     if call.stage == Stage.LAPSED or (moved and call.stage != Stage.ASLEEP):
         calls.move(call, Ready(*call.place))
     elif call.stage == Stage.GRANTED:
@@ -202,25 +204,33 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
         call.amend(granted_until=decision.now + call.options.lease_ttl)
     calls.touch(call)
     counts = came_for_its_turn and call.kind != Kind.INLINE
-    return _try_to_start(decision, arrival, call, deferral=counts, newly_queued=moved)
+    verdict = _try_to_start(decision, arrival, call, deferral=counts, newly_queued=moved)
+    if before.stage == Stage.LAPSED and call.stage == Stage.READY and call.wake.token_seconds:
+        # This wake has spent the token. With the next one at hand, its grant will be claimed.
+        until = decision.now + call.wake.token_seconds
+        calls.move(call, Asleep(*call.place, until, _known_block(decision, call).reason))
+    return verdict
 
 
-def _learn_delay(call: Call, delay: float, at_least: float) -> None:
+def _learn_delay(call: Call, delay: float) -> None:
     # A delay may be one outage rather than a slow queue, so a long grant has to be earned in steps.
     growth = 4 if call.stage == Stage.LAPSED else 1
     longest = max(_FIRST_LONG_GRANT, growth * call.wake.grant_seconds)
-    call.wake = call.wake._replace(grant_seconds=max(at_least, min(2 * delay, longest)))
+    call.wake = call.wake._replace(grant_seconds=min(2 * delay, longest))
 
 
 def _try_to_start(
     decision: Decision, arrival: Arrival, call: Call, *, deferral: bool, newly_queued: bool
 ) -> Verdict:
-    expires_at = call.expires_at
+    decision.arriving, expires_at = call.id, call.expires_at
     first_time = decision.calls.as_stored(call.id) is None
     if first_time or arrival.patience:
         # Celery has just found it unexpired; only time spent parked is ours to judge.
         call.expires_at = None
     block = settle(decision).get(call.id)
+    if newly_queued and arrival.may_wait and call.stage == Stage.READY:
+        backlog.file(decision, call)
+        block = settle(decision).get(call.id) or block
     if call.stage == Stage.GRANTED:
         call.expires_at = expires_at
         _start(decision, call, arrival)
@@ -234,8 +244,6 @@ def _try_to_start(
         streaks.defer(decision, call, block or _known_block(decision, call))
     if not arrival.may_wait:
         give_up(decision, call)
-    elif newly_queued and call.stage == Stage.READY:
-        backlog.file(decision, call)
     if first_time:
         keep_quiet(decision, call, arrival.quiet_seconds)
     return Waiting(call, decision.streaks.get(call.task))
@@ -249,7 +257,7 @@ def _start(decision: Decision, call: Call, arrival: Arrival) -> None:
     held_until = now + call.options.lease_ttl
     decision.calls.move(call, Running(decision.next_number(), *arrival.process, now, held_until))
     call.token = arrival.call.token
-    call.wake = Wake(grant_seconds=arrival.call.wake.grant_seconds)
+    call.wake = arrival.call.wake
 
 
 def _known_block(decision: Decision, call: Call) -> Block:
@@ -283,11 +291,11 @@ def _twin_to_join(call: Call, twins: list[Call]) -> Call | None:
 
 def _replace(decision: Decision, old: Call, tick: Call) -> None:
     """The tick takes the place of the one that waits, and its grant if the leases are the same."""
-    tick.wait = old.wait
-    tick.wake = Wake(grant_seconds=max(tick.wake.grant_seconds, old.wake.grant_seconds))
-    same_leases = tick.lease_set == old.lease_set
+    tick.wait, tick.share, tick.newcomer = old.wait, old.share, old.newcomer
+    tick.wake = tick.wake._replace(grant_seconds=old.wake.grant_seconds)
+    same_leases = backlog.job_key(tick) == backlog.job_key(old)
     keeps_stage = isinstance(old.state, Asleep) or (
-        same_leases and isinstance(old.state, Granted | Backlogged)
+        same_leases and isinstance(old.state, Granted | Filed)
     )
     decision.calls.move(tick, old.state if keeps_stage else Ready(*old.place))
     drop(decision, old, f"{REPLACED}{tick.origin.task_id}")

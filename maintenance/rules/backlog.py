@@ -1,15 +1,27 @@
-"""Keeps a decision's cost independent of how many calls wait.
+"""Which of a task's waiting calls compete for leases. It keeps a decision's cost constant.
 
-Of one task's calls that need one lease and go to one broker queue, only as many as the lease has
-slots can reserve it. So that many and one more compete for the lease: the head. The rest wait in a
-first-in, first-out backlog that decisions do not read.
+Of one job, only as many calls as could run at once go forward, by priority and then arrival. The
+rest are `Behind`. Of those that go forward for one task, lease and broker queue, one more than the
+lease has slots compete, lowest share first: the head. The rest are `Backlogged`.
+
+A call is also backlogged while too many of its task's wakes are still on their way.
 """
 
+from collections.abc import Iterator
+
+from . import shares
 from .calls import Call, Kind
 from .decision import Decision
 from .digests import digest
+from .queue import width
 from .records import Scope
-from .stages import Backlogged, Queued, Ready, Stage
+from .stages import Backlogged, Behind, Filed, Queued, Ready, Running, Stage
+
+#: Wakes of one task that may be on their way to one broker queue.
+WAKES_AT_ONCE = 16
+_SECONDS_PER_PRIORITY = 1e10
+_PLACED = (Stage.GRANTED, Stage.RUNNING)
+_COMPETING = (Stage.READY, Stage.LAPSED)
 
 
 def same_route(one: Call, other: Call) -> bool:
@@ -20,52 +32,120 @@ def same_route(one: Call, other: Call) -> bool:
     )
 
 
-def key_of(call: Call, lease: str) -> str:
+def job_key(call: Call) -> str:
+    return digest(call.job.id, call.origin.app, call.origin.queue, call.lease_set)
+
+
+def task_key(call: Call, lease: str = "") -> str:
+    """With no lease, that of the calls that wait for wakes to be taken."""
     return digest(call.task, call.origin.app, call.origin.queue, lease)
 
 
 def file(decision: Decision, call: Call) -> None:
-    """Move a ready call to a backlog if the head is full for one of its leases."""
+    """Put a call that has just become ready where it belongs among its task's others."""
+    if call.kind == Kind.INLINE:
+        return
     decision.calls.load(call.leases)
-    for lease in call.leases:
-        if len(_ahead_of(decision, call, lease)) > decision.slots(lease):
-            decision.calls.move(call, Backlogged(*call.place, key_of(call, lease)))
-            return
+    forward = _forward(decision, call)
+    waiting = sorted((c for c in forward if c.stage not in _PLACED), key=_job_order)
+    room = max(0, width(call, decision.slots) - (len(forward) - len(waiting)))
+    staying = call in waiting[:room]
+    for other in waiting[room:]:
+        if staying:  # a more urgent call takes over the other's turn
+            if call.share is None:
+                call.share, call.newcomer = other.share, other.newcomer
+            call.amend(**min(call.place, other.place)._asdict())
+        other.share = None
+        decision.calls.move(other, Behind(*other.place, job_key(call), _job_order(other)[0]))
+    if staying:
+        _take_place_in_task(decision, call)
 
 
-def next_up(decision: Decision, member: Call, lease: str) -> list[Call]:
-    """The calls from `member`'s backlog for which the head now has room."""
-    room = decision.slots(lease) + 1 - len(_head(decision, member, lease))
-    if room <= 0:
-        return []
-    key = key_of(member, lease)
-
-    def in_backlog(call: Call | None) -> bool:
-        return call is not None and isinstance(call.state, Backlogged) and call.state.backlog == key
-
-    if decision.streaks.unread_count(member.task):
-        # The source still lists the calls that this decision has taken out.
-        gone = sum(
-            in_backlog(old) and not in_backlog(new) for old, new in decision.calls.versions()
-        )
-        decision.calls.adopt(decision.source.backlog(key, room + gone))
-    waiting = filter(in_backlog, decision.calls.all())
-    return sorted(waiting, key=lambda call: call.place.sequence)[:room]
+def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
+    """The filed calls that there is room for, now that `member` may have left its place."""
+    if not decision.streaks.get(member.task):
+        return
+    if (key := job_key(member)) not in seen:
+        seen.add(key)
+        if first := _first(decision, member, key, room := width(member, decision.slots)):
+            yield from first[: max(0, room - len(_forward(decision, member)))]
+    for lease in member.leases:
+        if (key := task_key(member, lease)) not in seen:
+            seen.add(key)
+            room = decision.slots(lease) + 1 - len(_head(decision, member, lease))
+            yield from _first(decision, member, key, room)
+    if (key := task_key(member)) not in seen:
+        seen.add(key)
+        if _first(decision, member, key, 1):
+            yield from _first(decision, member, key, _room_for_wakes(decision, member))
 
 
 def promote(decision: Decision, call: Call, departed: Call) -> None:
-    """The call takes the latest joining time ahead of it, as if it had been sent back too."""
-    ahead = [other for lease in call.leases for other in _ahead_of(decision, call, lease)]
-    stored, sequence = decision.calls.as_stored(departed.id), call.place.sequence
-    if stored and isinstance(stored.state, Queued) and stored.state.sequence < sequence:
-        ahead.append(stored)
-    decision.calls.move(call, Ready(max(c.place.joined_at for c in (call, *ahead)), sequence))
+    """The call joins as of its task's latest turn, as if it had been sent to the back each time."""
+    decision.calls.load(call.leases)
+    stored = decision.calls.as_stored(departed.id)
+    others = (c for lease in call.leases for c in decision.calls.claiming(lease))
+    moments = [call.place.joined_at]
+    for other in (*others, *([stored] if stored else [])):
+        if other.task == call.task and not set(other.leases).isdisjoint(call.leases):
+            if isinstance(other.state, Running):
+                moments.append(other.state.started_at)
+            elif isinstance(other.state, Queued) and other.state.sequence < call.place.sequence:
+                moments.append(other.state.joined_at)
+    decision.calls.move(call, Ready(max(moments), call.place.sequence))
     file(decision, call)
 
 
-def _ahead_of(decision: Decision, call: Call, lease: str) -> list[Call]:
-    sequence = call.place.sequence
-    return [other for other in _head(decision, call, lease) if other.place.sequence < sequence]
+def hold_back_wake(decision: Decision, call: Call) -> bool:
+    """Backlog a call that could be granted, if its queue has enough wakes to be going on with."""
+    # A run's end frees a worker, so the hand-over that follows it cannot flood a queue.
+    if decision.changes.runs or not call.has_message or call.id == decision.arriving:
+        return False
+    streak = decision.streaks.get(call.task)
+    if not streak or streak.waiting <= WAKES_AT_ONCE or _room_for_wakes(decision, call) > 0:
+        return False
+    _backlog(decision, call, task_key(call))
+    return True
+
+
+def _backlog(decision: Decision, call: Call, key: str) -> None:
+    decision.calls.move(call, Backlogged(*call.place, key, call.share or 0, job_key(call)))
+
+
+def _take_place_in_task(decision: Decision, call: Call) -> None:
+    """A task keeps its places in a queue, and its jobs take them in the order of their shares."""
+    if call.share is None:
+        shares.enter(decision, call)
+    siblings = {
+        other.id: other
+        for lease in call.leases
+        for other in decision.calls.claiming(lease)
+        if other.task == call.task and other.stage in _COMPETING and other.kind != Kind.INLINE
+    }
+    places = sorted(other.place.joined_at for other in siblings.values())
+    for other, joined_at in zip(sorted(siblings.values(), key=_fair), places, strict=True):
+        other.amend(joined_at=joined_at)
+        decision.calls.touch(other)
+    for lease in call.leases:
+        head = sorted(_head(decision, call, lease), key=_fair)
+        for other in head[decision.slots(lease) + 1 :]:
+            if other.stage == Stage.READY:
+                _backlog(decision, other, task_key(other, lease))
+
+
+def _forward(decision: Decision, member: Call) -> list[Call]:
+    """The calls of `member`'s job that hold, compete, or are next in their job."""
+    key = job_key(member)
+    if decision.streaks.unread_count(member.task):
+        decision.calls.adopt(decision.source.backlogged_heads(key))
+    return [
+        call
+        for call in decision.calls.all()
+        if (call.job.id, call.lease_set) == (member.job.id, member.lease_set)
+        and call.stage in (*_PLACED, *_COMPETING, Stage.BACKLOG)
+        and same_route(call, member)
+        and not call.hold_expired(decision.now)
+    ]
 
 
 def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
@@ -74,7 +154,41 @@ def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
     return [
         call
         for call in decision.calls.claiming(lease)
-        if call.stage in (Stage.READY, Stage.LAPSED)
+        if call.stage in _COMPETING
         and same_route(call, member)
         and (lease in paused or paused.isdisjoint(call.leases))
     ]
+
+
+def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]:
+    def filed(call: Call | None) -> Filed | None:
+        state = call and call.state
+        return state if isinstance(state, Filed) and state.backlog == key else None
+
+    if count <= 0:
+        return []
+    if decision.streaks.unread_count(member.task):
+        # The source still lists the calls that this decision has taken out.
+        gone = sum(bool(filed(old) and not filed(new)) for old, new in decision.calls.versions())
+        decision.calls.adopt(decision.source.backlog(key, count + gone))
+    found = [(s.position, s.sequence, c) for c in decision.calls.all() if (s := filed(c))]
+    return [call for *_, call in sorted(found, key=lambda entry: entry[:2])[:count]]
+
+
+def _room_for_wakes(decision: Decision, member: Call) -> int:
+    calls = decision.calls
+    here = sum(
+        c.stage in (Stage.GRANTED, Stage.LAPSED) and same_route(c, member) for c in calls.all()
+    )
+    stored = decision.source.waking(member.task, member.origin.queue, 2 * WAKES_AT_ONCE)
+    return WAKES_AT_ONCE - here - sum(not calls.as_stored(call_id) for call_id in stored)
+
+
+def _job_order(call: Call) -> tuple[float, int]:
+    # A tick that replaced its twin has the twin's wait.
+    arrived_at = min(call.arrived_at, call.wait.deferred_since) if call.wait else call.arrived_at
+    return call.origin.priority * _SECONDS_PER_PRIORITY + arrived_at, call.place.sequence
+
+
+def _fair(call: Call) -> tuple[float, int]:
+    return call.share or 0, call.place.sequence

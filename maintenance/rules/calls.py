@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     queue: str = ""
     schedule: str = ""  # the PeriodicTask that sent a tick
     twin: str = ""  # equal for calls that may replace or merge into each other
+    priority: int = 0  # lowest first, whichever way the broker counts
 
 
 class Nesting(NamedTuple):
@@ -45,6 +46,7 @@ class Wake(NamedTuple):
     wake_at: float | None = None
     wakes: int = 0  # sent in this stage
     grant_seconds: float = 0  # how long a wake is expected to take at most
+    token_seconds: float = 0  # between two tokens of the task's `rate_limit`
     quiet_until: float | None = None  # no wake before its DEFERRED state has been stored
 
 
@@ -73,6 +75,8 @@ class Call:
     yielded: bool = False  # part of its work is done
     failure: str = ""  # what an earlier part of its work reported, before it stepped aside
     wait: Wait | None = None  # None until it is deferred
+    share: float | None = None  # orders its task's jobs; None until it is its job's next call
+    newcomer: bool = False  # its job was idle when it got its share
     wake: Wake = _NO_WAKE
     due_at: float | None = None  # when a sweeper must next look at it
     state: State = _NEW

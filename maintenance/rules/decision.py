@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from .calls import Call, Wake
+from .calls import Call
 from .jobs import JobKind
 from .queue import Slots
 from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
@@ -22,7 +22,9 @@ class Source(Protocol):
     def calls(self, ids: Collection[str]) -> Iterable[Call]: ...
     def claims(self, leases: Collection[str]) -> Iterable[Call]: ...
     def twins(self, keys: Sequence[str]) -> Iterable[Call]: ...
-    def backlog(self, key: str, limit: int) -> Sequence[Call]: ...
+    def backlog(self, key: str, limit: int) -> Sequence[Call]: ...  # lowest position first
+    def backlogged_heads(self, job_backlog: str) -> Iterable[Call]: ...
+    def waking(self, task: str, queue: str, limit: int) -> Iterable[str]: ...  # call ids
     def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
     def refusals(self, task: str, limit: int) -> Iterable[JobState]: ...
@@ -82,7 +84,7 @@ class Calls:
         self._stored: dict[str, Call] = {}
         self._working: dict[str, Call] = {}
         self._leases: set[str] = set()
-        self._touched: dict[tuple[str, tuple[str, ...]], Call] = {}
+        self._touched: dict[object, Call] = {}
         #: Ids of calls that a sweeper should carry on from at once.
         self.unfinished: set[str] = set()
 
@@ -142,7 +144,7 @@ class Calls:
         call.enter(state)
         # A lapsed call goes on resending the wake of its grant.
         if call.wake.wake_at is not None and not isinstance(state, Lapsed):
-            call.wake = Wake(None, 0, call.wake.grant_seconds, call.wake.quiet_until)
+            call.wake = call.wake._replace(wake_at=None, wakes=0)
         self._working[call.id] = call
         self.touch(call)
 
@@ -152,7 +154,7 @@ class Calls:
 
     def touch(self, call: Call) -> None:
         """Have the queues of the call's leases settled before the decision ends."""
-        self._touched[call.id, call.lease_set] = call
+        self._touched[call.id, call.job.id, call.lease_set] = call
 
     def take_touched(self) -> list[Call]:
         touched, self._touched = list(self._touched.values()), {}
@@ -207,6 +209,8 @@ class Decision:
         self.slots = slots
         #: Whether this process can reach the broker of the Celery app of that name.
         self.can_send = can_send
+        #: The id of the call that is in a worker's hands now, and so needs no wake.
+        self.arriving = ""
         self.calls = Calls(source)
         self.streaks = Streaks(source, self.calls)
         self.changes = Changes(source.counter())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from . import backlog, job_states, streaks
+from . import backlog, job_states, shares, streaks
 from .calls import Call, Kind, Wait, Wake
 from .decision import Decision
 from .digests import digest
@@ -32,6 +32,7 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
     ended_at = hold.held_until if silent else decision.now
     decision.changes.runs.append(Run(call.copy(), result, ended_at, ending.error))
     streaks.note_wait(decision, call, hold.started_at)
+    shares.charge(decision, call, ended_at - hold.started_at)
 
     if result in (Result.YIELDED, Result.DEFERRED):
         _step_aside(decision, call, ending)
@@ -109,6 +110,7 @@ def keep_place(decision: Decision, call: Call) -> Call:
         origin=call.origin._replace(task_id="", twin=call.twin_keys[-1]),
         has_message=False,
         expires_at=None,
+        share=None,
         wake=Wake(grant_seconds=call.wake.grant_seconds),
         state=New(),
     )
@@ -128,6 +130,7 @@ def expire(decision: Decision, call: Call) -> None:
 
 
 def put_to_sleep(decision: Decision, call: Call, block: Block, seconds: float) -> None:
+    call.share = None
     decision.calls.move(call, Asleep(*call.place, decision.now + seconds, block.reason))
     streaks.defer(decision, call, block)
 

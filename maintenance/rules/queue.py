@@ -11,11 +11,17 @@ from .window import window_from
 Slots = Callable[[str], int]
 
 
-def rank(call: Call) -> tuple[bool, float, int, str]:
+def rank(call: Call) -> tuple[bool, float, float, int, str]:
     """One order for all leases, so that reservations can never wait on each other in a ring."""
     joined_at, sequence = call.place
     # A nested call goes first: the reservations ahead of it may be waiting for its outer hold.
-    return (not call.nesting.outer_leases, joined_at + call.options.max_wait, sequence, call.id)
+    nested, deadline = bool(call.nesting.outer_leases), joined_at + call.options.max_wait
+    return (not nested, deadline, call.share or 0, sequence, call.id)
+
+
+def width(call: Call, slots: Slots) -> int:
+    """How many calls like this one can run at once."""
+    return min(map(slots, call.leases), default=1)
 
 
 def hindrance(call: Call, pauses: Sequence[Pause], now: float) -> Block | None:
@@ -43,10 +49,12 @@ def blocks(
     queued = sorted((call for call in present if isinstance(call.state, Queued)), key=rank)
     verdicts = {c.id: hindrance(c, pauses, now) for c in queued if c.stage == Stage.READY}
     holders = _by_lease(sorted(running, key=lambda call: call.hold.fence))
-    promised = _by_lease(call for call in queued if call.stage == Stage.GRANTED)
-    eligible = _by_lease(c for c in queued if c.stage == Stage.READY and not verdicts[c.id])
+    ready = [call for call in queued if call.stage == Stage.READY and not verdicts[call.id]]
+    granted = [call for call in queued if call.stage == Stage.GRANTED]
+    promised = _by_lease(granted)
+    following = _following([*running, *granted], ready, slots)
 
-    for lease, queue in eligible.items():
+    for lease, queue in _by_lease(c for c in ready if c.id not in following).items():
         not_running = slots(lease) - len(holders[lease])
         free = max(0, not_running - len(promised[lease]))
         if not_running > 0:
@@ -57,7 +65,23 @@ def blocks(
             earlier = verdicts[call.id]
             if earlier is None or earlier.reason != Reason.LEASE_HELD:
                 verdicts[call.id] = block
+    for call_id, leader in following.items():
+        reason = Reason.LEASE_HELD if leader.stage == Stage.RUNNING else Reason.QUEUED_BEHIND
+        verdicts[call_id] = verdicts.get(leader.id) or Block(reason, leader.task)
     return verdicts
+
+
+def _following(placed: list[Call], ready: list[Call], slots: Slots) -> dict[str, Call]:
+    """By id, the ready calls that wait for their own job, with the call that each waits for."""
+    ahead = defaultdict[object, list[Call]](list)
+    following = {}
+    for call in (*placed, *ready):
+        own = ahead[call.job.id, call.leases]
+        if call.stage == Stage.READY and own and len(own) >= width(call, slots):
+            following[call.id] = own[-1]
+        else:
+            own.append(call)
+    return following
 
 
 def _by_lease(calls: Iterable[Call]) -> dict[str, list[Call]]:
@@ -84,10 +108,18 @@ def successor(
     holder: Call, calls: Iterable[Call], slots: Slots, pauses: Sequence[Pause], now: float
 ) -> str | None:
     """The task that would get one of the holder's slots if it rejoined the queue now."""
-    others = [call for call in calls if call.id != holder.id]
+    share = (holder.share or 0) + now - holder.hold.started_at
+    others, joined_at = [], now
+    for call in calls:
+        own_task = call.task == holder.task and call.stage == Stage.READY
+        if own_task and (call.share or 0) > share:  # that job has held more, and would give way
+            joined_at = min(joined_at, call.place.joined_at)
+        elif call.id != holder.id:
+            others.append(call)
     last = max((c.state.sequence for c in others if isinstance(c.state, Queued)), default=0)
     rejoined = holder.copy()
-    rejoined.enter(Ready(now, last + 1))
+    rejoined.share = share
+    rejoined.enter(Ready(joined_at, last + 1))
     # Its window is left out: a run that may not restart yet still yields only to a real waiter.
     rejoined.options = holder.options.given({"window": None})
     if blocks([*others, rejoined], slots, pauses, now)[holder.id] is None:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
-from . import backlog, streaks
-from .calls import Call
+from . import backlog, shares, streaks
+from .calls import Call, Kind
 from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
 from .queue import Slots, blocks, hindrance, rank
 from .records import EXPIRED, Block, Reason, StreakEnd, reached
-from .stages import Asleep, Granted, Lapsed, Ready, Running, Stage, Suspended
+from .stages import Asleep, Filed, Granted, Lapsed, Ready, Running, Stage, Suspended
 from .window import window_from
 
 T = TypeVar("T")
@@ -111,25 +111,21 @@ def _lapse(decision: Decision, call: Call) -> None:
 
 
 def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
-    """Move calls up from the backlogs whose heads these calls may have left. True if any moved."""
+    """Move filed calls up where these calls may have left room. True if any moved."""
     moved = False
-    seen = set()
-    for member in touched:
-        # Only a message that has waited can have left room in a head.
-        if member.wait is None or not member.origin.task_id:
+    seen: set[str] = set()
+    expired = [call for call in decision.calls.all() if call.hold_expired(decision.now)]
+    for member in (*touched, *expired):
+        # A call that goes straight to its leases leaves no room behind it.
+        passing = member in decision.calls and not member.wait and member not in expired
+        if passing or member.kind == Kind.INLINE:
             continue
-        for lease in member.leases:
-            if (key := backlog.key_of(member, lease)) in seen:
-                continue
-            seen.add(key)
-            rising = backlog.next_up(decision, member, lease)
-            decision.calls.load(name for call in rising for name in call.leases)
-            for call in rising:
-                if promote:
-                    backlog.promote(decision, call, member)
-                    moved = True
-                else:
-                    decision.calls.unfinished.add(call.id)
+        for call in backlog.rising(decision, member, seen):
+            if not promote:
+                decision.calls.unfinished.add(call.id)
+            elif isinstance(call.state, Filed):
+                backlog.promote(decision, call, member)
+                moved = True
     return moved
 
 
@@ -150,7 +146,10 @@ def _grant(decision: Decision) -> Verdicts:
         if reached(call.expires_at, decision.now):
             expire(decision, call)
             continue
+        if backlog.hold_back_wake(decision, call):
+            continue
         _take_over(decision, call)
+        shares.note_grant(decision, call)
         sent_at = max(decision.now, call.wake.quiet_until or 0)
         until = sent_at + max(call.wake.grant_seconds, GRANT_SECONDS)
         decision.calls.move(call, Granted(*call.place, until))
@@ -227,7 +226,8 @@ def _next_timer(decision: Decision, call: Call) -> float | None:
 def _send(decision: Decision, call: Call) -> None:
     """Put the call in the outbox, and set when to send it again should this attempt be lost."""
     wake = call.wake
-    gap = max(wake.grant_seconds, GRANT_SECONDS) * 2 ** min(wake.wakes, 9)
+    # Each wake spends a token of Celery's rate limit, so one is not resent while it awaits its own.
+    gap = max(wake.grant_seconds, 2 * wake.token_seconds, GRANT_SECONDS) * 2 ** min(wake.wakes, 9)
     again_at = decision.now + min(gap, _LONGEST_WAKE_GAP)
     call.wake = wake._replace(wake_at=again_at, wakes=wake.wakes + 1)
     decision.effects.outbox.append(call)

@@ -12,6 +12,7 @@ class Stage(StrEnum):
     NEW = "new"
     READY = "ready"
     BACKLOG = "backlog"
+    BEHIND = "behind"
     GRANTED = "granted"
     LAPSED = "lapsed"
     ASLEEP = "asleep"
@@ -51,11 +52,26 @@ class Ready(Queued):
 
 
 @dataclass(frozen=True, slots=True)
-class Backlogged(Queued):
-    """Behind so many calls of its own task that no decision needs to read it."""
+class Filed(Queued):
+    """Any stage in which a call reserves nothing, and decisions need not read it."""
+
+    backlog: str
+    position: float  # orders that backlog
+
+
+@dataclass(frozen=True, slots=True)
+class Behind(Filed):
+    """Waits for a run or an earlier call of its own job."""
+
+    stage = Stage.BEHIND
+
+
+@dataclass(frozen=True, slots=True)
+class Backlogged(Filed):
+    """Its job's next call, but other jobs of its task go first."""
 
     stage = Stage.BACKLOG
-    backlog: str
+    job_backlog: str  # the backlog of the calls behind it
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,11 +157,12 @@ class Dropped(State):
 #: Where a call may go from each stage. It may also leave from any, by being deleted.
 TRANSITIONS: dict[type[State], tuple[type[State], ...]] = {
     # A tick that replaces its twin takes over the twin's stage.
-    New: (Ready, Backlogged, Granted, Asleep, Expired, Standby),
-    Ready: (Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
-    Backlogged: (Ready, Asleep, Restored, Suspended, Dropped),
+    New: (Ready, Behind, Backlogged, Granted, Asleep, Expired, Standby),
+    Ready: (Behind, Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
+    Behind: (Ready, Asleep, Restored, Suspended, Dropped),
+    Backlogged: (Ready, Behind, Asleep, Restored, Suspended, Dropped),
     Granted: (Running, Ready, Lapsed, Asleep, Restored, Suspended, Dropped),
-    Lapsed: (Ready, Asleep, Restored, Suspended, Dropped),
+    Lapsed: (Ready, Behind, Asleep, Restored, Suspended, Dropped),
     Asleep: (Ready, Restored, Suspended, Dropped),
     Expired: (Suspended,),
     Restored: (Ready, Dropped),

@@ -40,6 +40,16 @@ def twins_query(keys: Sequence[str]) -> Statement:
     return Statement(sql, tuple(keys))
 
 
+def backlog_query(key: str, limit: int) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.backlog = %s"
+    return Statement(f"{sql} ORDER BY c.position, c.sequence LIMIT {limit}", (key,))
+
+
+def heads_query(job_backlog: str) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.job_backlog = %s"
+    return Statement(sql, (job_backlog,))
+
+
 def results_query(call_id: str) -> Statement:
     return Statement(
         "SELECT fence, result, token FROM maintenance_run WHERE call_id = %s", (call_id,)
@@ -123,7 +133,18 @@ class Reader:
         return self.matching(twins_query(keys))
 
     def backlog(self, key: str, limit: int) -> list[Call]:
-        return self.where(f"c.backlog = %s ORDER BY c.sequence LIMIT {limit}", key)
+        return self.matching(backlog_query(key, limit))
+
+    def backlogged_heads(self, job_backlog: str) -> list[Call]:
+        return self.matching(heads_query(job_backlog))
+
+    def waking(self, task: str, queue: str, limit: int) -> list[str]:
+        rows = self._session.select(
+            "SELECT id FROM maintenance_call WHERE wake_at > 0 AND task = %s AND queue = %s "
+            f"AND stage <> '{Stage.DROPPED}' ORDER BY wake_at LIMIT {limit}",
+            *(task, queue),
+        )
+        return [call_id for (call_id,) in rows]
 
     def where(self, condition: str, *params: object) -> list[Call]:
         sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {condition}"

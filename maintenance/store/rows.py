@@ -1,14 +1,14 @@
 """Between the rules' records and their rows."""
 
 import json
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import lru_cache
 from typing import Any
 
 from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
-from maintenance.rules.records import JobState, Streak
+from maintenance.rules.records import JobState, Shares, Streak
 from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
@@ -17,7 +17,7 @@ _STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TR
 _CALL_FIELDS = (
     *("id", "task", "kind", "options", "lease_set", "token"),
     *("has_message", "expires_at", "yielded", "due_at", "stage"),
-    *("job_id", "job_kind", "job_name", "arrived_at", "failure"),
+    *("job_id", "job_kind", "job_name", "arrived_at", "failure", "share", "newcomer"),
     *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields),
     *dict.fromkeys(name for _, names in _STATES.values() for name in names),
 )
@@ -55,6 +55,8 @@ def call_from(row: Row) -> Call:
         job=Job(v["job_id"], v["job_kind"], v["job_name"]),
         arrived_at=v["arrived_at"],
         failure=v["failure"],
+        share=v["share"],
+        newcomer=bool(v["newcomer"]),
         origin=Origin._make([v[name] for name in Origin._fields]),
         nesting=Nesting._make([names_from(v[name]) for name in Nesting._fields]),
         has_message=bool(v["has_message"]),
@@ -81,6 +83,8 @@ def call_row(call: Call) -> dict[str, object]:
         "job_name": call.job.name,
         "arrived_at": call.arrived_at,
         "failure": call.failure,
+        "share": call.share,
+        "newcomer": call.newcomer,
         "has_message": call.has_message,
         "expires_at": call.expires_at,
         "yielded": call.yielded,
@@ -98,12 +102,13 @@ def call_row(call: Call) -> dict[str, object]:
 def streak_from(row: Row) -> Streak:
     values = dict(zip(_STREAK_FIELDS, row, strict=True))
     values.update(lease_set=names_from(values["lease_set"]), costs=json.loads(values["costs"]))
-    return Streak(**values)
+    shares = json.loads(values.pop("shares"))
+    return Streak(**values, shares=Shares(*shares[:3]))
 
 
 def streak_row(streak: Streak) -> dict[str, object]:
     row = {name: column_value(getattr(streak, name)) for name in _STREAK_FIELDS[1:]}
-    return {"task_name": streak.task, **row}
+    return {"task_name": streak.task, **row, "shares": json.dumps(astuple(streak.shares))}
 
 
 def job_state_from(row: Row) -> JobState:

@@ -1,6 +1,7 @@
 """Whatever happens, in whatever order: exclusion holds, no call is lost, and nobody starves."""
 
 from collections import Counter
+from itertools import count
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -38,6 +39,8 @@ class Anything(RuleBasedStateMachine):
         tick=st.booleans(),
         expires_in=st.sampled_from([None, None, 3, 40]),
         queue=st.sampled_from(["default", "default", "slow"]),
+        key=st.sampled_from([None, None, "north", "south"]),
+        priority=st.sampled_from([0, 0, 5]),
         copies=st.sampled_from([1, 1, 2, 7]),
     )
     def send(self, task, leases, copies, **options):
@@ -115,7 +118,7 @@ class Anything(RuleBasedStateMachine):
         dead_routes = {(call.task, call.origin.queue) for call in world.in_stage(Stage.LAPSED)}
         eligible = [
             call
-            for call in world.in_stage(Stage.READY, Stage.BACKLOG)
+            for call in world.in_stage(Stage.READY, Stage.BACKLOG, Stage.BEHIND)
             if not hindrance(call, world.memory.pauses(), world.now)
             and (call.stage == Stage.READY or (call.task, call.origin.queue) not in dead_routes)
         ]
@@ -159,6 +162,7 @@ rivals = st.lists(
             "hold": st.integers(1, 20),
             "backlog": st.integers(1, 8),
             "yields": st.booleans(),
+            "jobs": st.integers(1, 4),
         }
     ),
     min_size=1,
@@ -180,8 +184,12 @@ def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
     world = World(slots)
     by_name = {f"rival{n}": rival for n, rival in enumerate(rivals)}
 
+    numbers = count()
+
     def send(name):
-        world.send(name, by_name[name]["leases"], max_wait=by_name[name]["max_wait"])
+        rival = by_name[name]
+        key = f"job{next(numbers) % rival['jobs']}"
+        world.send(name, rival["leases"], max_wait=rival["max_wait"], key=key)
 
     def one_second():
         world.advance(1)

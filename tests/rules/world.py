@@ -49,7 +49,15 @@ class Memory:
 
     def backlog(self, key, limit):
         calls = (c for c in self.stored.values() if getattr(c.state, "backlog", None) == key)
-        return self._read(sorted(calls, key=lambda c: c.place.sequence)[:limit])
+        return self._read(sorted(calls, key=lambda c: (c.state.position, c.state.sequence))[:limit])
+
+    def backlogged_heads(self, key):
+        everyone = self.stored.values()
+        return self._read(c for c in everyone if getattr(c.state, "job_backlog", None) == key)
+
+    def waking(self, task, queue, limit):
+        woken = (c for c in self.stored.values() if c.stage in (Stage.GRANTED, Stage.LAPSED))
+        return [c.id for c in woken if (c.task, c.origin.queue) == (task, queue)][:limit]
 
     def longest_deferred(self, task, limit):
         waiting = [c for c in self.stored.values() if c.task == task and c.in_streak]
@@ -117,9 +125,21 @@ class World:
                 self.wakes.append((call.copy(), self.now))
         return value
 
-    def send(self, task, leases, *, max_wait=600, tick=False, ttl=1e9, expires_in=None, queue=""):
+    def send(
+        self,
+        task,
+        leases,
+        *,
+        max_wait=600,
+        tick=False,
+        ttl=1e9,
+        expires_in=None,
+        queue="",
+        key=None,
+        priority=0,
+    ):
         number = next(self._ids)
-        twin = f"{task}{sorted(leases)}" if tick else ""
+        twin = f"{task}{sorted(leases)}{key}{queue}" if tick else ""
         call = Call(
             id=f"job{number}:0",
             task=task,
@@ -127,8 +147,8 @@ class World:
             options=Options(max_wait=max_wait, lease_ttl=ttl),
             lease_set=tuple(sorted(leases)),
             token="",
-            job=jobs.of_leases(task, tuple(sorted(leases))),
-            origin=Origin(task_id=f"id{number}", queue=queue, twin=twin),
+            job=jobs.keyed(task, key) if key else jobs.of_leases(task, tuple(sorted(leases))),
+            origin=Origin(task_id=f"id{number}", queue=queue, twin=twin, priority=priority),
             expires_at=expires_in and self.now + expires_in,
         )
         self._arrive(call, None)
