@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from django.db import migrations, models
-from django.db.models import F
+from django.db.models import F, Max
 from django.db.models.functions import Coalesce
 
 from maintenance.models.base import ExactTextField, NameField
@@ -71,6 +71,12 @@ def _rows(apps: Any, editor: Any, model: str) -> Any:
     return apps.get_model("maintenance", model).objects.using(editor.connection.alias)
 
 
+def _level_counters(apps: Any, editor: Any) -> None:
+    """The formats hash leases to different rows, so each has to be above every fence given."""
+    locks = _rows(apps, editor, "Lock")
+    locks.update(counter=locks.aggregate(highest=Max("counter"))["highest"] or 0)
+
+
 def convert_calls(apps: Any, editor: Any) -> None:
     calls = _rows(apps, editor, "Call")
     for name, (_, default) in _DEFAULTS.items():
@@ -86,6 +92,8 @@ def convert_calls(apps: Any, editor: Any) -> None:
     _rows(apps, editor, "JobState").update(
         seen_at=Coalesce("failed_at", "refused_since", "succeeded_at", 0.0)
     )
+
+    _level_counters(apps, editor)
 
     running = calls.filter(stage="running")
     for name, default in {
@@ -139,6 +147,7 @@ def prepare_way_back(apps: Any, editor: Any) -> None:
     """The app refuses to migrate back while calls are parked, so only holds and leftovers go."""
     for model in ("Call", "Claim", "Message", "Alarm"):
         _rows(apps, editor, model).all().delete()
+    _level_counters(apps, editor)
     tasks = _rows(apps, editor, "Task")
     for name, text in list(tasks.values_list("name", "spec")):
         spec = json.loads(text)

@@ -17,10 +17,10 @@ from maintenance.rules.stages import Running, Stage
 
 from . import database, registry, schedule_rows
 from .reading import (
-    Reader,
     calls_query,
     claims_query,
     extend_by_heartbeat,
+    glance,
     job_state_query,
     pauses_query,
     results_query,
@@ -89,7 +89,7 @@ def is_copy(call_id: str, delivery: Delivery) -> bool:
     def read(session: Session) -> bool:
         session.expect(session.clock_query, calls_query([call_id]))
         known = next(map(call_from, session.rows(calls_query([call_id]))), None)
-        return arrivals.is_copy(Reader(session, exclusive=False), known, call_id, delivery)
+        return arrivals.is_copy(glance(session), known, call_id, delivery)
 
     return database.main.run(read)
 
@@ -232,7 +232,7 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
 
     def read(session: Session) -> Rivals:
         session.expect(session.clock_query, pauses_query(session))
-        reader = Reader(session, exclusive=False)
+        reader = glance(session)
         now, pauses = reader.now(), reader.pauses()
         paused = any(pause.covers(call.task, call.leases) for pause in pauses)
         if not slice_used:

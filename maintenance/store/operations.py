@@ -12,6 +12,7 @@ from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAITING, Ready, Stage
 
 from . import alerts, database, restores, schedule_rows
+from .locks import Reach
 from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
 from .session import Session
 from .sweeping import ids_where, in_batches
@@ -59,12 +60,13 @@ def _audited(action: Action, change: Callable[[Transaction], tuple[T, str | None
         return value
 
     try:
-        return decide(event)
+        # With every lock, so that no run can start unaware of a pause that has been reported.
+        return decide(event, reach=Reach.EVERYTHING)
     except StoreUnavailableError:
         if not attempts:
             raise
     # A command's connection is new, so the store has not asked again whether it was done.
-    return decide(event)
+    return decide(event, reach=Reach.EVERYTHING)
 
 
 def record(by: Operator, verb: str, scope: Scope, name: str, detail: str = "") -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from maintenance.rules.calls import Call
+from maintenance.rules import backlog
+from maintenance.rules.calls import Call, Kind
 from maintenance.rules.records import JobState, PastRun, Pause, Result, Streak
 from maintenance.rules.stages import Stage
 
+from .locks import Locks, Reach
 from .rows import (
     CALL_COLUMNS,
     JOB_STATE_COLUMNS,
@@ -16,13 +18,9 @@ from .rows import (
     streak_from,
 )
 from .secondary_heartbeat import alive_until
-from .session import Session, Statement, marks
+from .session import Row, Session, Statement, marks
 
 CLAIMED_CALLS = "maintenance_claim q JOIN maintenance_call c ON c.id = q.call_id"
-
-
-class ContentionError(Exception):
-    """Calls are waiting, so the decision has to start again with every lock."""
 
 
 def calls_query(ids: Collection[str]) -> Statement:
@@ -42,7 +40,8 @@ def twins_query(keys: Sequence[str]) -> Statement:
 
 def backlog_query(key: str, limit: int) -> Statement:
     sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.backlog = %s"
-    return Statement(f"{sql} ORDER BY c.position, c.sequence LIMIT {limit}", (key,))
+    # Rounded up, so that one answer serves the whole decision.
+    return Statement(f"{sql} ORDER BY c.position, c.sequence LIMIT {(limit + 3) // 4 * 4}", (key,))
 
 
 def heads_query(job_backlog: str) -> Statement:
@@ -80,14 +79,29 @@ def pauses_query(session: Session) -> Statement:
     )
 
 
-def opening_queries(session: Session, call: Call, *, exclusive: bool) -> list[Statement]:
+def opening_queries(session: Session, call: Call, *, contended: bool) -> list[Statement]:
     """What any decision about this call reads first."""
     running = call.stage == Stage.RUNNING
-    if not exclusive:
+    if not contended:
         last = streaks_query([call.task]) if running else pauses_query(session)
         return [claimants_query(call.lease_set), calls_query([call.id]), last]
     own = [] if running else [calls_query([call.id])]
-    return [claims_query(call.lease_set), pauses_query(session), *own]
+    queries = [
+        claims_query(call.lease_set),
+        pauses_query(session),
+        streaks_query([call.task]),
+        *own,
+    ]
+    if call.kind != Kind.INLINE and session.batches:
+        job = backlog.job_key(call)
+        keys = [job, *(backlog.task_key(call, lease) for lease in ("", *call.leases))]
+        queries += [heads_query(job), *(backlog_query(key, 1) for key in keys)]
+    return queries
+
+
+def glance(session: Session) -> "Reader":
+    """For the clock, pauses and history, which can be read without any lock."""
+    return Reader(session, Locks(session, Reach.LEASES, ()))
 
 
 def extend_by_heartbeat(session: Session, call: Call) -> None:
@@ -98,12 +112,10 @@ def extend_by_heartbeat(session: Session, call: Call) -> None:
 
 
 class Reader:
-    """The `Source` of a decision. `exclusive` says whether its transaction holds every lock."""
+    """The `Source` of a decision. It takes the locks that what it reads calls for."""
 
-    def __init__(self, session: Session, *, exclusive: bool, counter: int = 0) -> None:
-        self._session = session
-        self._exclusive = exclusive
-        self._counter = counter
+    def __init__(self, session: Session, locks: Locks, counter: int = 0) -> None:
+        self._session, self._locks, self._counter = session, locks, counter
         self._now = session.now()
         self.met_waiters = False
 
@@ -124,8 +136,10 @@ class Reader:
         return self.matching(calls_query(ids)) if ids else []
 
     def claims(self, leases: Collection[str]) -> list[Call]:
-        if self._exclusive:
+        if self._locks.reach != Reach.LEASES:
+            self._locks.take(leases, claims_query(leases))
             return self.matching(claims_query(leases))
+        self._locks.take(leases, claimants_query(leases))
         # Usually there is nobody, or just the caller, and planning the join costs more than this.
         return self.calls({call_id for (call_id,) in self._session.rows(claimants_query(leases))})
 
@@ -133,7 +147,7 @@ class Reader:
         return self.matching(twins_query(keys))
 
     def backlog(self, key: str, limit: int) -> list[Call]:
-        return self.matching(backlog_query(key, limit))
+        return self._calls_from(self._session.rows(backlog_query(key, limit))[:limit])
 
     def backlogged_heads(self, job_backlog: str) -> list[Call]:
         return self.matching(heads_query(job_backlog))
@@ -151,12 +165,15 @@ class Reader:
         return self.matching(Statement(sql, params))
 
     def matching(self, query: Statement) -> list[Call]:
-        calls = [call_from(row) for row in self._session.rows(query)]
+        calls = self._calls_from(self._session.rows(query))
+        # A run can end under the locks of its own leases alone.
+        running = (call for call in calls if call.stage == Stage.RUNNING)
+        if unlocked := [c.leases[0] for c in running if not self._locks.cover_one_of(c.leases)]:
+            self._locks.take(unlocked, query)
+            return self.matching(query)
         expired = [call.id for call in calls if call.hold_expired(self._now)]
-        self.met_waiters = self.met_waiters or any(c.stage != Stage.RUNNING for c in calls)
-        if not self._exclusive and (expired or self.met_waiters):
-            raise ContentionError
         if expired:
+            self._locks.need_queue()
             # Renewals take no lock. Lock the rows, so that none slips in before a takeover.
             sql = f"SELECT id, held_until FROM maintenance_call WHERE id IN ({marks(expired)})"
             latest = dict(self._session.select(sql + self._session.dialect.row_lock, *expired))
@@ -164,6 +181,13 @@ class Reader:
                 if latest.get(call.id):
                     call.amend(held_until=latest[call.id])
                     extend_by_heartbeat(self._session, call)
+        return calls
+
+    def _calls_from(self, rows: list[Row]) -> list[Call]:
+        calls = [call_from(row) for row in rows]
+        if any(call.stage != Stage.RUNNING for call in calls):
+            self.met_waiters = True
+            self._locks.need_queue()
         return calls
 
     def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:
@@ -176,8 +200,8 @@ class Reader:
 
     def streaks(self, tasks: Collection[str]) -> list[Streak]:
         rows = self._session.rows(streaks_query(tasks))
-        if rows and not self._exclusive:
-            raise ContentionError
+        if rows:
+            self._locks.need_queue()
         return [streak_from(row) for row in rows]
 
     def refusals(self, task: str, limit: int) -> list[JobState]:

@@ -93,6 +93,10 @@ class Session:
             self.flush()
         return self._results[query]
 
+    def forget(self, query: Statement) -> None:
+        """Have the query asked again, the next time its rows are wanted."""
+        self._results.pop(query, None)
+
     def select(self, sql: str, *params: object) -> list[Row]:
         return self.rows(Statement(sql, params))
 

@@ -99,7 +99,8 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
     if outdated:
         decide(event)
     # Here and now: a worker of the previous deploy would look with the old setting.
-    in_batches(ids_where(f"stage = '{Stage.READY}'"), _visit)
+    one_of_each = "SELECT MIN(id) FROM maintenance_call WHERE backlog IS NOT NULL GROUP BY backlog"
+    in_batches(ids_where(f"stage = '{Stage.READY}' OR id IN ({one_of_each})"), _visit)
 
 
 def win_step(name: str, every: float) -> bool:

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.servers("redis-server"), pytest.mark.timeout(600)]
 #: By the promise it breaks: code that is appended to modules in a copy of the package.
 SABOTAGE = {
     "slots": {"conf.py": "Config.slots_of = lambda self, lease: 4"},
-    "fences": {"store/transactions.py": "def _store_counter(*_): pass"},
+    "fences": {"store/locks.py": "Locks.store_counter = lambda *_: None"},
     "no lost call": {
         "rules/endings.py": "def _step_aside(decision, call, _): decision.calls.remove(call)"
     },
@@ -24,7 +24,7 @@ SABOTAGE = {
     },
     "streaks": {"rules/streaks.py": "def _oldest_wait(*_): return None"},
     "cursors": {"store/holds.py": "def read_cursor(call, r=read_cursor): return r(call) or '1'"},
-    "drained": {"rules/backlog.py": "def next_up(*_): return []"},
+    "drained": {"rules/backlog.py": "def rising(*_): return []"},
     "history": {"runtime/run.py": "def ending_of(_): return Ending(Result.SUCCEEDED)"},
 }
 #: Crowds a few leases, so that a hundred calls are sure to meet each kind of sabotage.
