@@ -208,7 +208,7 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
     if before.stage == Stage.LAPSED and call.stage == Stage.READY and call.wake.token_seconds:
         # This wake has spent the token. With the next one at hand, its grant will be claimed.
         until = decision.now + call.wake.token_seconds
-        calls.move(call, Asleep(*call.place, until, _known_block(decision, call).reason))
+        calls.move(call, Asleep(*call.place, until, Reason.RATE_LIMITED))
     return verdict
 
 

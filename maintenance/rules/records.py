@@ -19,6 +19,7 @@ class Reason(StrEnum):
     UNDECODABLE = "undecodable"
     UNKNOWN_TASK = "unknown-task"
     RESTORED = "restored"
+    RATE_LIMITED = "rate-limited"
     EXPIRED = "expired"
 
 

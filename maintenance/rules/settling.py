@@ -101,7 +101,8 @@ def _removal_time(hold: Running) -> float:
 
 def _lapse(decision: Decision, call: Call) -> None:
     decision.calls.move(call, Lapsed(*call.place))
-    streaks.defer(decision, call, Block(Reason.NO_WORKER))
+    reason = Reason.RATE_LIMITED if call.wake.token_seconds else Reason.NO_WORKER
+    streaks.defer(decision, call, Block(reason))
     # The calls behind it lapse too, or each one sent to a dead queue would idle the lease in turn.
     for lease in call.leases:
         for sibling in decision.calls.claiming(lease):

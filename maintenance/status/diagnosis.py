@@ -16,6 +16,7 @@ _MOST_LISTED = 3
 _MOST_JOBS = 10
 _REASONS: dict[str, str] = {
     Reason.NO_WORKER: "It was woken, but no worker has taken it from its queue.",
+    Reason.RATE_LIMITED: "Its wake awaits the task's rate_limit, or a worker on its queue.",
     Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content.",
     Reason.UNKNOWN_TASK: "The worker that received its wake does not know this task.",
     Reason.YIELDED: "It stepped aside at a checkpoint and will resume from there.",

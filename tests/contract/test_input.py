@@ -95,18 +95,18 @@ def test_a_run_too_large_to_park_fails_and_frees_its_lease(stage):
     assert ("1 MB" in str(result.info), Call.objects.count()) == (True, 0)
 
 
-def test_the_ten_thousand_and_first_waiting_call_fails(stage):
+def test_the_million_and_first_waiting_call_fails(stage):
     backup = stage.task("backup")
     stage.start(stage.task("sync"))
     stage.tick(backup)
-    Deferral.objects.update(waiting=9_999)
+    Deferral.objects.update(waiting=999_999)
     last, one_more, tick = stage.call(backup), stage.call(backup), stage.tick(backup)
     assert [result.state for result in (last, one_more, tick)] == [
         "DEFERRED",
         "FAILURE",
         "DEFERRED",
     ]
-    assert "10,000 waiting calls per task" in str(one_more.info)
+    assert "1,000,000 waiting calls per task" in str(one_more.info)
 
 
 @pytest.mark.parametrize(

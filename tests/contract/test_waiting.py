@@ -5,7 +5,7 @@ from celery import Task
 from celery.exceptions import Reject, TaskRevokedError
 
 from maintenance import LeasedTask
-from maintenance.celery import messages
+from maintenance.celery import messages, routing
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Call, Claim, Message, Run
 from maintenance.runtime import heartbeat
@@ -303,7 +303,40 @@ def test_a_rate_limited_call_is_not_woken_again_while_it_waits_for_its_token(sta
     stage.call(stage.task("backup", rate_limit="1/m"))
     holder.end()
     stage.pass_time(61)
-    assert (len(stage.messages()), streak("backup").reason) == (1, "lease-held")
+    assert (len(stage.messages()), streak("backup").reason) == (1, "rate-limited")
+
+
+def test_a_wake_that_awaits_its_token_keeps_no_lease_and_still_gets_a_turn(stage):
+    sync = stage.task("sync")
+    holder = stage.start(sync)
+    limited = stage.call(stage.task("backup", rate_limit="1/m", max_wait=1))
+    rival = stage.expect(sync)
+    stage.work()
+    holder.end()
+    held_back = stage.lose()
+    stage.pass_time(6)
+    stage.run_held(rival, stage.messages())
+
+    stage.pass_time(54)
+    stage.execute(held_back)
+    rival.end()
+    assert not stage.messages()  # a wake sent now would wait for the next token
+    stage.pass_time(61)
+    stage.work()
+    assert limited.state == "SUCCESS"
+
+
+def test_within_a_job_priority_decides_as_the_broker_counts_it(stage, monkeypatch):
+    order = []
+    export = stage.task("export", order.append)
+    for driver in ("redis", "amqp"):
+        monkeypatch.setattr(routing, "driver_of", lambda app, driver=driver: driver)
+        holder = stage.start(stage.task("sync"))
+        for priority in (3, 9, 0):
+            stage.call(export, priority, priority=priority)
+        holder.end()
+        stage.work()
+    assert order == [0, 3, 9, 9, 3, 0]
 
 
 def test_a_woken_call_is_no_child_of_the_task_that_woke_it(stage):
