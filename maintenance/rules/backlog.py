@@ -90,7 +90,9 @@ def promote(decision: Decision, call: Call, departed: Call) -> None:
         if other.task == call.task and not set(other.leases).isdisjoint(call.leases):
             if isinstance(other.state, Running):
                 moments.append(other.state.started_at)
-            elif isinstance(other.state, Queued) and other.state.sequence < call.place.sequence:
+            elif isinstance(other.state, Queued) and (
+                call.stage == Stage.BACKLOG or other.state.sequence < call.place.sequence
+            ):
                 moments.append(other.state.joined_at)
     decision.calls.move(call, Ready(max(moments), call.place.sequence))
     file(decision, call)

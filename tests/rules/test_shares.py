@@ -164,12 +164,14 @@ def test_wakes_go_out_as_fast_as_workers_take_them():
     assert wakes == len(world.starts) == len(calls)
 
 
-@pytest.mark.parametrize("waiting", [10, 1000])
-def test_a_decision_reads_few_calls_however_many_jobs_wait(waiting):
-    site = Site({})
-    for number in range(waiting):
-        site.add(f"job{number}", 2)
-    site.memory.calls_read = 0
-    site.add("another")
-    site.end_next_run()
-    assert site.memory.calls_read < 25
+def test_a_decision_reads_as_many_calls_behind_a_thousand_jobs_as_behind_ten():
+    def calls_read(jobs):
+        site = Site({})
+        for number in range(jobs):
+            site.add(f"job{number}", 2)
+        site.memory.calls_read = 0
+        site.add("another")
+        site.end_next_run()
+        return site.memory.calls_read
+
+    assert calls_read(1000) == calls_read(10)
