@@ -8,6 +8,7 @@ A call is also backlogged while too many of its task's wakes are still on their 
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from . import shares
 from .calls import Call, Kind
@@ -20,6 +21,7 @@ from .stages import Backlogged, Behind, Filed, Queued, Ready, Running, Stage
 #: Wakes of one task that may be on their way to one broker queue.
 WAKES_AT_ONCE = 16
 _SECONDS_PER_PRIORITY = 1e10
+_key = lru_cache(maxsize=1024)(digest)
 _PLACED = (Stage.GRANTED, Stage.RUNNING)
 _COMPETING = (Stage.READY, Stage.LAPSED)
 
@@ -33,12 +35,12 @@ def same_route(one: Call, other: Call) -> bool:
 
 
 def job_key(call: Call) -> str:
-    return digest(call.job.id, call.origin.app, call.origin.queue, call.lease_set)
+    return _key(call.job.id, call.origin.app, call.origin.queue, call.lease_set)
 
 
 def task_key(call: Call, lease: str = "") -> str:
     """With no lease, that of the calls that wait for wakes to be taken."""
-    return digest(call.task, call.origin.app, call.origin.queue, lease)
+    return _key(call.task, call.origin.app, call.origin.queue, lease)
 
 
 def file(decision: Decision, call: Call) -> None:
@@ -163,18 +165,16 @@ def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
 
 
 def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]:
-    def filed(call: Call | None) -> Filed | None:
-        state = call and call.state
-        return state if isinstance(state, Filed) and state.backlog == key else None
-
     if count <= 0:
         return []
     if decision.streaks.unread_count(member.task):
-        # The source still lists the calls that this decision has taken out.
-        gone = sum(bool(filed(old) and not filed(new)) for old, new in decision.calls.versions())
-        decision.calls.adopt(decision.source.backlog(key, count + gone))
-    found = [(s.position, s.sequence, c) for c in decision.calls.all() if (s := filed(c))]
-    return [call for *_, call in sorted(found, key=lambda entry: entry[:2])[:count]]
+        decision.calls.load_backlog(key, count)
+    found = [
+        (state.position, state.sequence, call.id, call)
+        for call in decision.calls.all()
+        if isinstance(state := call.state, Filed) and state.backlog == key
+    ]
+    return [call for *_, call in sorted(found)[:count]]
 
 
 def _room_for_wakes(decision: Decision, member: Call) -> int:

@@ -10,7 +10,7 @@ from .calls import Call
 from .jobs import JobKind
 from .queue import Slots
 from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
-from .stages import CLAIMING, Lapsed, State
+from .stages import CLAIMING, Filed, Lapsed, State
 
 
 class Source(Protocol):
@@ -84,6 +84,9 @@ class Calls:
         self._stored: dict[str, Call] = {}
         self._working: dict[str, Call] = {}
         self._leases: set[str] = set()
+        self._whole_backlogs: set[str] = set()
+        #: By task, how many of the calls read were waiting when the decision began.
+        self.read_waiting: dict[str, int] = {}
         self._touched: dict[object, Call] = {}
         #: Ids of calls that a sweeper should carry on from at once.
         self.unfinished: set[str] = set()
@@ -108,6 +111,7 @@ class Calls:
         for call in stored:
             if call.id not in self._stored:
                 self._stored[call.id], self._working[call.id] = call, call.copy()
+                self.read_waiting[call.task] = self.read_waiting.get(call.task, 0) + call.in_streak
             if call.id in self._working:
                 found.append(self._working[call.id])
         return found
@@ -117,6 +121,19 @@ class Calls:
         if missing := set(leases) - self._leases:
             self.adopt(self._source.claims(missing))
             self._leases |= missing
+
+    def load_backlog(self, key: str, count: int) -> None:
+        """Read at least the first so many calls that are in this backlog now."""
+        if key not in self._whole_backlogs:
+            # The source still lists the calls that this decision has taken out.
+            states = ((old.state, self._working.get(old.id)) for old in self._stored.values())
+            gone = sum(
+                isinstance(was, Filed) and was.backlog == key and not (now and now.state is was)
+                for was, now in states
+            )
+            if len(found := self._source.backlog(key, count + gone)) < count + gone:
+                self._whole_backlogs.add(key)
+            self.adopt(found)
 
     def are_loaded(self, leases: Iterable[str]) -> bool:
         return self._leases.issuperset(leases)
@@ -170,7 +187,7 @@ class Streaks:
         self._working: dict[str, Streak | None] = {}
 
     def load(self, tasks: Iterable[str]) -> None:
-        if missing := set(tasks) - self._working.keys():
+        if missing := {task for task in tasks if task not in self._working}:
             # The streaks of everyone who waits here will be wanted too, so one query reads all.
             missing |= {c.task for c in self._calls.all() if c.in_streak} - self._working.keys()
             self._working.update(dict.fromkeys(missing))
@@ -178,7 +195,8 @@ class Streaks:
                 self._stored[streak.task], self._working[streak.task] = streak, copy(streak)
 
     def get(self, task: str) -> Streak | None:
-        self.load([task])
+        if task not in self._working:
+            self.load([task])
         return self._working[task]
 
     def put(self, task: str, streak: Streak | None) -> None:
@@ -187,10 +205,9 @@ class Streaks:
 
     def unread_count(self, task: str) -> int:
         """How many deferred calls of the task wait beyond those that this decision has read."""
-        self.load([task])
+        self.get(task)
         stored = self._stored.get(task)
-        read = sum(c.task == task and c.in_streak for c, _ in self._calls.versions() if c)
-        return (stored.waiting if stored else 0) - read
+        return (stored.waiting if stored else 0) - self._calls.read_waiting.get(task, 0)
 
     def waiting_count(self, task: str) -> int:
         """How many deferred calls of the task wait, with this decision's changes."""

@@ -45,6 +45,8 @@ def blocks(
     The answer for a call is right if `calls` has everything that claims one of its leases.
     """
     present = [call for call in calls if not call.hold_expired(now)]
+    if len(present) == 1 and present[0].stage == Stage.READY:  # the usual case
+        return {present[0].id: hindrance(present[0], pauses, now)}
     running = [call for call in present if call.stage == Stage.RUNNING]
     queued = sorted((call for call in present if isinstance(call.state, Queued)), key=rank)
     verdicts = {c.id: hindrance(c, pauses, now) for c in queued if c.stage == Stage.READY}

@@ -1,5 +1,6 @@
 """What the rules decide about besides calls. Times are seconds since the epoch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -65,15 +66,14 @@ class Block(NamedTuple):
     until: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Shares:
+class Shares(NamedTuple):
     """How a task's waiting jobs have shared its turns, in seconds held. See `shares`."""
 
     clock: float = 0
     #: Held by newcomers since another job's last turn. Later ones start that much further back,
     #: so that a stream of them cannot keep the other jobs waiting for ever.
     creep: float = 0
-    debts: dict[str, float] = field(default_factory=dict)  # by job: the share of its next call
+    debts: Mapping[str, float] = {}  # by job: the share of its next call
 
 
 @dataclass(slots=True, kw_only=True)
@@ -91,7 +91,7 @@ class Streak:
     longest_wait: float = 0
     costs: dict[str, float] = field(default_factory=dict)
     charged_from: float | None = None  # start of the time not yet in `costs`
-    shares: Shares = field(default_factory=Shares)
+    shares: Shares = Shares()  # noqa: RUF009
 
     def costs_at(self, now: float) -> dict[str, float]:
         """Seconds lost per blocker, or per reason where no task was to blame."""

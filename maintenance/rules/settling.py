@@ -46,6 +46,8 @@ def decide(
         call.due_at = _next_timer(decision, call)
         if reached(call.wake.wake_at, decision.now) and can_send(call.origin.app):
             _send(decision, call)
+    # Calls that are granted together should reach the workers in their order.
+    decision.effects.outbox.sort(key=lambda call: rank(call) if call.stage == Stage.GRANTED else ())
     changes = decision.changes
     changes.calls = [change for change in decision.calls.versions() if change[0] != change[1]]
     changes.streaks = decision.streaks.changed()
@@ -142,6 +144,8 @@ def _verdicts(decision: Decision) -> Verdicts:
 
 def _grant(decision: Decision) -> Verdicts:
     verdicts = _verdicts(decision)
+    if not verdicts:
+        return verdicts
     winners = [c for c in decision.calls.all() if c.id in verdicts and verdicts[c.id] is None]
     for call in sorted(winners, key=rank):
         if reached(call.expires_at, decision.now):

@@ -6,8 +6,6 @@ first. A job's next call gets its last one's share plus the seconds that one hel
 newcomer.
 """
 
-from dataclasses import replace
-
 from .calls import Call
 from .decision import Decision
 from .records import Shares
@@ -27,7 +25,7 @@ def enter(decision: Decision, call: Call) -> None:
         debt = debts.pop(_key(call), None)
         call.newcomer = debt is None
         call.share = shares.clock + shares.creep - _HEAD_START if debt is None else debt
-        streak.shares = replace(shares, debts=debts)
+        streak.shares = shares._replace(debts=debts)
 
 
 def note_grant(decision: Decision, call: Call) -> None:

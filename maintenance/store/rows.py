@@ -1,8 +1,10 @@
 """Between the rules' records and their rows."""
 
 import json
-from dataclasses import astuple, fields
+from collections.abc import Callable, Iterable
+from dataclasses import fields
 from functools import lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
@@ -14,10 +16,11 @@ from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 from .session import Row
 
 _STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TRANSITIONS}
+_PARTS = ("job", "origin", "nesting", "wait", "wake", "state")
+_OWN_FIELDS = (*(field.name for field in fields(Call) if field.name not in _PARTS), "stage")
+_JOB_FIELDS = tuple(f"job_{name}" for name in Job._fields)
 _CALL_FIELDS = (
-    *("id", "task", "kind", "options", "lease_set", "token"),
-    *("has_message", "expires_at", "yielded", "due_at", "stage"),
-    *("job_id", "job_kind", "job_name", "arrived_at", "failure", "share", "newcomer"),
+    *(*_OWN_FIELDS, *_JOB_FIELDS),
     *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields),
     *dict.fromkeys(name for _, names in _STATES.values() for name in names),
 )
@@ -42,60 +45,48 @@ def _names_text(names: tuple[str, ...]) -> str:
     return json.dumps(names)
 
 
+def _picker(names: Iterable[str]) -> Callable[[Row], Any]:
+    """Takes these columns from a row, as a tuple."""
+    positions = [_CALL_FIELDS.index(name) for name in names]
+    return itemgetter(*positions) if len(positions) > 1 else lambda row: [row[n] for n in positions]
+
+
+_job, _origin, _nesting, _wait, _wake = (
+    _picker(names)
+    for names in (_JOB_FIELDS, Origin._fields, Nesting._fields, Wait._fields, Wake._fields)
+)
+_own_values = attrgetter(*_OWN_FIELDS)
+_state_values = {stage: _picker(names) for stage, (_, names) in _STATES.items()}
+
+
 def call_from(row: Row) -> Call:
-    v = dict(zip(_CALL_FIELDS, row, strict=True))
-    state, state_fields = _STATES[v["stage"]]
+    own = dict(zip(_OWN_FIELDS, row, strict=False))
+    stage, wait = own.pop("stage"), _wait(row)
+    own["kind"], own["options"] = Kind(own["kind"]), options_from(own["options"])
+    own["lease_set"] = names_from(own["lease_set"])
     return Call(
-        id=v["id"],
-        task=v["task"],
-        kind=Kind(v["kind"]),
-        options=options_from(v["options"]),
-        lease_set=names_from(v["lease_set"]),
-        token=v["token"],
-        job=Job(v["job_id"], v["job_kind"], v["job_name"]),
-        arrived_at=v["arrived_at"],
-        failure=v["failure"],
-        share=v["share"],
-        newcomer=bool(v["newcomer"]),
-        origin=Origin._make([v[name] for name in Origin._fields]),
-        nesting=Nesting._make([names_from(v[name]) for name in Nesting._fields]),
-        has_message=bool(v["has_message"]),
-        expires_at=v["expires_at"],
-        yielded=bool(v["yielded"]),
-        wait=v["deferred_since"] and Wait(v["deferred_since"], v["waiting_since"]),
-        wake=Wake._make([v[name] for name in Wake._fields]),
-        due_at=v["due_at"],
-        state=state(*[v[name] for name in state_fields]),
+        **own,
+        job=Job(*_job(row)),
+        origin=Origin(*_origin(row)),
+        nesting=Nesting(*map(names_from, _nesting(row))),
+        wait=wait[0] and Wait(*wait),
+        wake=Wake(*_wake(row)),
+        state=_STATES[stage][0](*_state_values[stage](row)),
     )
 
 
 def call_row(call: Call) -> dict[str, object]:
     """The columns that apply to it. The others are NULL."""
-    row = {
-        "id": call.id,
-        "task": call.task,
-        "kind": call.kind.value,
-        "options": options_text(call.options),
-        "lease_set": _names_text(call.lease_set),
-        "token": call.token,
-        "job_id": call.job.id,
-        "job_kind": str(call.job.kind),
-        "job_name": call.job.name,
-        "arrived_at": call.arrived_at,
-        "failure": call.failure,
-        "share": call.share,
-        "newcomer": call.newcomer,
-        "has_message": call.has_message,
-        "expires_at": call.expires_at,
-        "yielded": call.yielded,
-        "due_at": call.due_at,
-        "stage": call.stage.value,
-        **call.origin._asdict(),
-        **{name: _names_text(names) for name, names in call.nesting._asdict().items()},
-        **(call.wait._asdict() if call.wait else {}),
-        **call.wake._asdict(),
-        **{name: column_value(getattr(call.state, name)) for name in _STATES[call.stage][1]},
-    }
+    row = dict(zip(_OWN_FIELDS, _own_values(call), strict=True))
+    row.update(kind=call.kind.value, stage=call.stage.value)
+    row.update(options=options_text(call.options), lease_set=_names_text(call.lease_set))
+    row.update(zip(_JOB_FIELDS, map(str, call.job), strict=True))
+    row.update(zip(Origin._fields, call.origin, strict=True))
+    row.update(zip(Nesting._fields, map(_names_text, call.nesting), strict=True))
+    row.update(zip(Wait._fields, call.wait or (), strict=False))
+    row.update(zip(Wake._fields, call.wake, strict=True))
+    for name in _STATES[call.stage][1]:
+        row[name] = column_value(getattr(call.state, name))
     return {name: value for name, value in row.items() if value is not None}
 
 
@@ -108,7 +99,7 @@ def streak_from(row: Row) -> Streak:
 
 def streak_row(streak: Streak) -> dict[str, object]:
     row = {name: column_value(getattr(streak, name)) for name in _STREAK_FIELDS[1:]}
-    return {"task_name": streak.task, **row, "shares": json.dumps(astuple(streak.shares))}
+    return {"task_name": streak.task, **row}
 
 
 def job_state_from(row: Row) -> JobState:

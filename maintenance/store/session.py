@@ -23,6 +23,14 @@ def marks(values: Collection[object]) -> str:
     return ", ".join(["%s"] * len(values))
 
 
+def _quoting(cursor: Any) -> Callable[[Any], str]:
+    """psycopg's own quoting. Given the parameters, it would parse each long batch anew."""
+    from psycopg.adapt import Transformer
+
+    as_literal = Transformer(cursor).as_literal
+    return lambda value: "NULL" if value is None else as_literal(value).decode()
+
+
 class Session:
     """Statements are queued, and sent when a result is needed.
 
@@ -41,6 +49,8 @@ class Session:
         self.batches = getattr(connection, "Database").__name__ == "psycopg" and (  # noqa: B009
             not connection.settings_dict["OPTIONS"].get("server_side_binding")
         )
+        if self.batches:
+            self._literal = _quoting(self._cursor)
 
     @property
     def dialect(self) -> Dialect:
@@ -141,8 +151,8 @@ class Session:
     def _send(self, cursor: Any, queued: list[Statement]) -> int:
         reads = [n for n, (sql, _) in enumerate(queued) if sql.startswith(("SELECT", "SHOW"))]
         if self.batches:
-            params = [value for statement in queued for value in statement.params]
-            cursor.execute(";".join(self._texts(cursor, queued)), params)
+            values = [self._literal(value) for statement in queued for value in statement.params]
+            cursor.execute(";".join(self._texts(cursor, queued)) % tuple(values))
             queued = queued[: reads[-1] + 1] if reads else []
         for position, statement in enumerate(queued):
             if not self.batches:
