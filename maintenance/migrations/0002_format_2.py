@@ -206,7 +206,7 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "call", models.Index(fields=["job_backlog"], name="maintenance_call_job_backlog")
         ),
-        migrations.AddField("deferral", "shares", models.TextField(default="[]")),
+        migrations.AddField("deferral", "shares", models.TextField(default="[{}, {}]")),
         migrations.AddField(
             "call", "options", models.TextField(default=""), preserve_default=False
         ),

@@ -49,7 +49,7 @@ class Deferral(Table):
     longest_wait = models.FloatField()
     costs = models.TextField()
     charged_from = models.FloatField(null=True)
-    shares = models.TextField(default="[]")
+    shares = models.TextField(default="[{}, {}]")
 
     class Meta(Table.Meta):
         verbose_name = "streak"

@@ -16,7 +16,7 @@ from maintenance.celery import requeueing
 from maintenance.exceptions import OperationError, StoreUnavailableError
 from maintenance.models import Call
 from maintenance.rules.records import Pause, Scope, StreakEnd
-from maintenance.rules.stages import Stage
+from maintenance.rules.stages import WAKING, Stage
 from maintenance.store import database, operations, orm, sweeping
 from maintenance.store.operations import Operator
 from maintenance.wording import plural
@@ -75,7 +75,7 @@ def requeue(task: str | None, new_name: str | None, by: Operator, *, force: bool
         parked = _parked(task, operations.REQUEUED)
         for name, app in {(call.task, call.app) for call in parked if call.stage != Stage.EXPIRED}:
             requeueing.app_for(app, new_name or name, must_know=not force)
-        woken = sum(call.stage in (Stage.GRANTED, Stage.LAPSED) for call in parked)
+        woken = sum(call.stage in WAKING for call in parked)
         if not parked:
             return Requeued(Counter(), 0)
         # Under a pause no call starts, and none is woken because the one ahead has left.

@@ -12,7 +12,7 @@ from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, sent_back_by
 from .records import EXPIRED, Block, Reason, Result, Streak
 from .settling import settle
-from .stages import WAITING, Asleep, Filed, Granted, Ready, Running, Stage, Standby
+from .stages import WAITING, WAKING, Asleep, Filed, Granted, Ready, Running, Stage, Standby
 
 #: A token begins with this many characters that identify the message it was made for.
 MESSAGE_KEY_LENGTH = 16
@@ -186,7 +186,7 @@ def _check_limit(decision: Decision, task: str) -> None:
 def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> Verdict:
     """A wake, a repeated message or an inline waiter's poll, for a call that waits."""
     calls = decision.calls
-    came_for_its_turn = call.stage in (Stage.GRANTED, Stage.LAPSED)
+    came_for_its_turn = call.stage in WAKING
     # A wake that Celery held back says nothing about its queue, and must keep no lease idle.
     if (woken_at := arrival.delivery.woken_at) is not None and not current.wake.token_seconds:
         _learn_delay(call, decision.now - woken_at)
@@ -252,8 +252,7 @@ def _try_to_start(
 def _start(decision: Decision, call: Call, arrival: Arrival) -> None:
     now = decision.now
     for sibling in sent_back_by(call, decision.calls.all()):
-        sibling.amend(joined_at=now)
-        decision.calls.touch(sibling)
+        decision.calls.reorder(sibling, now)
     held_until = now + call.options.lease_ttl
     decision.calls.move(call, Running(decision.next_number(), *arrival.process, now, held_until))
     call.token = arrival.call.token
@@ -298,6 +297,8 @@ def _replace(decision: Decision, old: Call, tick: Call) -> None:
         same_leases and isinstance(old.state, Granted | Filed)
     )
     decision.calls.move(tick, old.state if keeps_stage else Ready(*old.place))
+    if tick.stage == Stage.GRANTED:
+        tick.amend(granted_until=decision.now + tick.options.lease_ttl)
     drop(decision, old, f"{REPLACED}{tick.origin.task_id}")
 
 

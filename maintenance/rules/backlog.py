@@ -16,14 +16,13 @@ from .decision import Decision
 from .digests import digest
 from .queue import width
 from .records import Scope
-from .stages import Backlogged, Behind, Filed, Queued, Ready, Running, Stage
+from .stages import COMPETING, WAKING, Backlogged, Behind, Filed, Queued, Ready, Running, Stage
 
 #: Wakes of one task that may be on their way to one broker queue.
 WAKES_AT_ONCE = 16
 _SECONDS_PER_PRIORITY = 1e10
 _key = lru_cache(maxsize=1024)(digest)
 _PLACED = (Stage.GRANTED, Stage.RUNNING)
-_COMPETING = (Stage.READY, Stage.LAPSED)
 
 
 def same_route(one: Call, other: Call) -> bool:
@@ -124,12 +123,11 @@ def _take_place_in_task(decision: Decision, call: Call) -> None:
         other.id: other
         for lease in call.leases
         for other in decision.calls.claiming(lease)
-        if other.task == call.task and other.stage in _COMPETING and other.kind != Kind.INLINE
+        if other.task == call.task and other.stage in COMPETING and other.kind != Kind.INLINE
     }
     places = sorted(other.place.joined_at for other in siblings.values())
     for other, joined_at in zip(sorted(siblings.values(), key=_fair), places, strict=True):
-        other.amend(joined_at=joined_at)
-        decision.calls.touch(other)
+        decision.calls.reorder(other, joined_at)
     for lease in call.leases:
         head = sorted(_head(decision, call, lease), key=_fair)
         for other in head[decision.slots(lease) + 1 :]:
@@ -146,7 +144,7 @@ def _forward(decision: Decision, member: Call) -> list[Call]:
         call
         for call in decision.calls.all()
         if (call.job.id, call.lease_set) == (member.job.id, member.lease_set)
-        and call.stage in (*_PLACED, *_COMPETING, Stage.BACKLOG)
+        and call.stage in (*_PLACED, *COMPETING, Stage.BACKLOG)
         and same_route(call, member)
         and not call.hold_expired(decision.now)
     ]
@@ -158,7 +156,7 @@ def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
     return [
         call
         for call in decision.calls.claiming(lease)
-        if call.stage in _COMPETING
+        if call.stage in COMPETING
         and same_route(call, member)
         and (lease in paused or paused.isdisjoint(call.leases))
     ]
@@ -179,10 +177,9 @@ def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]
 
 def _room_for_wakes(decision: Decision, member: Call) -> int:
     calls = decision.calls
-    here = sum(
-        c.stage in (Stage.GRANTED, Stage.LAPSED) and same_route(c, member) for c in calls.all()
-    )
-    stored = decision.source.waking(member.task, member.origin.queue, 2 * WAKES_AT_ONCE)
+    here = sum(c.stage in WAKING and same_route(c, member) for c in calls.all())
+    origin = member.origin
+    stored = decision.source.waking(member.task, origin.app, origin.queue, 2 * WAKES_AT_ONCE)
     return WAKES_AT_ONCE - here - sum(not calls.as_stored(call_id) for call_id in stored)
 
 

@@ -24,7 +24,7 @@ class Source(Protocol):
     def twins(self, keys: Sequence[str]) -> Iterable[Call]: ...
     def backlog(self, key: str, limit: int) -> Sequence[Call]: ...  # lowest position first
     def backlogged_heads(self, job_backlog: str) -> Iterable[Call]: ...
-    def waking(self, task: str, queue: str, limit: int) -> Iterable[str]: ...  # call ids
+    def waking(self, task: str, app: str, queue: str, limit: int) -> Iterable[str]: ...  # ids
     def longest_deferred(self, task: str, limit: int) -> Iterable[tuple[str, float]]: ...
     def streaks(self, tasks: Collection[str]) -> Iterable[Streak]: ...
     def refusals(self, task: str, limit: int) -> Iterable[JobState]: ...
@@ -88,6 +88,7 @@ class Calls:
         #: By task, how many of the calls read were waiting when the decision began.
         self.read_waiting: dict[str, int] = {}
         self._touched: dict[object, Call] = {}
+        self._reordered: set[str] = set()
         #: Ids of calls that a sweeper should carry on from at once.
         self.unfinished: set[str] = set()
 
@@ -173,9 +174,17 @@ class Calls:
         """Have the queues of the call's leases settled before the decision ends."""
         self._touched[call.id, call.job.id, call.lease_set] = call
 
-    def take_touched(self) -> list[Call]:
+    def reorder(self, call: Call, joined_at: float) -> None:
+        """Move a call within its queues. That makes no room in a backlog, so none is read."""
+        if joined_at != call.place.joined_at:
+            call.amend(joined_at=joined_at)
+            self._reordered.update(call.leases)
+
+    def take_touched(self) -> tuple[list[Call], set[str]]:
+        """The touched calls, and the leases whose queues have to be settled."""
         touched, self._touched = list(self._touched.values()), {}
-        return touched
+        leases, self._reordered = self._reordered, set()
+        return touched, leases.union(*(call.leases for call in touched))
 
 
 class Streaks:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from .calls import Call
 from .records import Block, Pause, Reason
-from .stages import Queued, Ready, Stage
+from .stages import COMPETING, Queued, Ready, Stage
 from .window import window_from
 
 Slots = Callable[[str], int]
@@ -100,7 +100,7 @@ def sent_back_by(starter: Call, calls: Iterable[Call]) -> list[Call]:
         call
         for call in calls
         if call.task == starter.task
-        and call.stage in (Stage.READY, Stage.LAPSED)
+        and call.stage in COMPETING
         and rank(call) > rank(starter)
         and not set(call.leases).isdisjoint(starter.leases)
     ]

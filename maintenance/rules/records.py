@@ -66,13 +66,19 @@ class Block(NamedTuple):
     until: float | None = None
 
 
-class Shares(NamedTuple):
-    """How a task's waiting jobs have shared its turns, in seconds held. See `shares`."""
+class Clock(NamedTuple):
+    """Where a newcomer among a task's jobs starts, in seconds held. See `shares`."""
 
-    clock: float = 0
+    share: float = 0
     #: Held by newcomers since another job's last turn. Later ones start that much further back,
     #: so that a stream of them cannot keep the other jobs waiting for ever.
     creep: float = 0
+
+
+class Shares(NamedTuple):
+    """How a task's waiting jobs have shared its turns."""
+
+    clocks: Mapping[str, Clock] = {}  # by lease that its jobs compete for; "" for any other
     debts: Mapping[str, float] = {}  # by job: the share of its next call
 
 

@@ -10,7 +10,7 @@ from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
 from .queue import Slots, blocks, hindrance, rank
 from .records import EXPIRED, Block, Reason, StreakEnd, reached
-from .stages import Asleep, Filed, Granted, Lapsed, Ready, Running, Stage, Suspended
+from .stages import CLAIMING, Asleep, Filed, Granted, Lapsed, Ready, Running, Stage, Suspended
 from .window import window_from
 
 T = TypeVar("T")
@@ -36,11 +36,13 @@ def decide(
     """The way into the rules. It reads only `source`, and writes nothing."""
     decision = Decision(source, slots, can_send)
     value = event(decision)
+    _touch_due(decision)
     settle(decision)
     verdicts = _verdicts(decision)
     for call in decision.calls.all():
-        if call.wait is None and (block := verdicts.get(call.id)):
-            streaks.defer(decision, call, block)
+        # Backlogs are read by their task's count of deferred calls, so every filed call is one.
+        if call.wait is None and (verdicts.get(call.id) or isinstance(call.state, Filed)):
+            streaks.defer(decision, call, verdicts.get(call.id) or Block(Reason.QUEUED_BEHIND))
     _follow_blockers(decision, verdicts)
     for call in decision.calls.all():
         call.due_at = _next_timer(decision, call)
@@ -59,8 +61,8 @@ def settle(decision: Decision) -> Verdicts:
     calls = decision.calls
     verdicts: Verdicts = {}
     rounds = 0
-    while touched := calls.take_touched():
-        leases = {lease for call in touched for lease in call.leases}
+    while any(pending := calls.take_touched()):
+        touched, leases = pending
         calls.load(leases)
         for call in calls.all():
             if call in calls:
@@ -69,12 +71,16 @@ def settle(decision: Decision) -> Verdicts:
         ready = [call for call in calls.all() if call.stage == Stage.READY]
         calls.load(x for call in ready if not leases.isdisjoint(call.leases) for x in call.leases)
         verdicts = _grant(decision)
-        # Every call that was read gets a new timer, so one that has run out is served first.
-        for call in calls.all():
-            if reached(call.due_at, decision.now):
-                call.due_at = None
-                calls.touch(call)
+        _touch_due(decision)
     return verdicts
+
+
+def _touch_due(decision: Decision) -> None:
+    """Every call that was read gets a new timer, so one that has run out is served first."""
+    for call in decision.calls.all():
+        if reached(call.due_at, decision.now):
+            call.due_at = None
+            decision.calls.touch(call)
 
 
 def _let_time_pass(decision: Decision, call: Call) -> None:
@@ -120,7 +126,8 @@ def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
     expired = [call for call in decision.calls.all() if call.hold_expired(decision.now)]
     for member in (*touched, *expired):
         # A call that goes straight to its leases leaves no room behind it.
-        passing = member in decision.calls and not member.wait and member not in expired
+        stays = member in decision.calls and member.stage in CLAIMING
+        passing = stays and not member.wait and member not in expired
         if passing or member.kind == Kind.INLINE:
             continue
         for call in backlog.rising(decision, member, seen):

@@ -1,20 +1,20 @@
 """How a task's jobs share its turns: the one that has held least lately goes next.
 
 This is start-time fair queuing. Each call that may compete has a `share`, and the lowest goes
-first. A job's next call gets its last one's share plus the seconds that one held. The task's
-`clock` is the share last granted to such a call. A job that was idle starts from there, as a
+first. A job's next call gets its last one's share plus the seconds that one held. A lease's
+clock is the share last granted to such a call. A job that was idle starts from there, as a
 newcomer.
 """
 
 from .calls import Call
 from .decision import Decision
-from .records import Shares
+from .records import Clock, Shares
 
 #: Puts a newcomer ahead of a job whose share equals the clock.
 _HEAD_START = 1e-6
 _LEAST_CHARGE = 1e-3
-#: Idle jobs that are remembered, so that one which sends call after call is no newcomer each time.
-_MOST_DEBTS = 32
+#: Leases with a clock, and idle jobs: one that sends call after call is no newcomer each time.
+_MOST_REMEMBERED = 32
 
 
 def enter(decision: Decision, call: Call) -> None:
@@ -24,7 +24,7 @@ def enter(decision: Decision, call: Call) -> None:
         shares, debts = streak.shares, dict(streak.shares.debts)
         debt = debts.pop(_key(call), None)
         call.newcomer = debt is None
-        call.share = shares.clock + shares.creep - _HEAD_START if debt is None else debt
+        call.share = sum(_clock(shares, call)) - _HEAD_START if debt is None else debt
         streak.shares = shares._replace(debts=debts)
 
 
@@ -32,10 +32,13 @@ def note_grant(decision: Decision, call: Call) -> None:
     if call.share is None or call.newcomer:
         return
     if streak := decision.streaks.get(call.task):
+        shares = streak.shares
         # A job that was held back, as by a pause, has earned no credit meanwhile.
-        call.share = clock = max(call.share, streak.shares.clock)
-        debts = {job: debt for job, debt in streak.shares.debts.items() if debt > clock}
-        streak.shares = Shares(clock, 0, debts)
+        call.share = max(call.share, _clock(shares, call).share)
+        clocks = _set_clock(decision, shares, call, Clock(call.share))
+        passed = min(clocks.values()).share
+        debts = {j: debt for j, debt in shares.debts.items() if debt > passed}
+        streak.shares = Shares(clocks, debts)
 
 
 def charge(decision: Decision, call: Call, seconds: float) -> None:
@@ -43,11 +46,32 @@ def charge(decision: Decision, call: Call, seconds: float) -> None:
     share, newcomer, call.share, call.newcomer = call.share, call.newcomer, None, False
     if streak := decision.streaks.get(call.task):
         shares, seconds = streak.shares, max(seconds, _LEAST_CHARGE)
+        clock, clocks = _clock(shares, call), shares.clocks
+        if newcomer:
+            clocks = _set_clock(decision, shares, call, Clock(clock.share, clock.creep + seconds))
         # Above the clock are only newcomers' shares, and those from an earlier streak.
-        start = shares.clock if share is None else min(share, shares.clock)
-        largest = sorted(shares.debts.items(), key=lambda debt: -debt[1])[:_MOST_DEBTS]
-        debts = {**dict(largest), _key(call): start + seconds}
-        streak.shares = Shares(shares.clock, shares.creep + seconds * newcomer, debts)
+        start = clock.share if share is None else min(share, clock.share)
+        largest = sorted(shares.debts.items(), key=lambda debt: -debt[1])[:_MOST_REMEMBERED]
+        streak.shares = Shares(clocks, {**dict(largest), _key(call): start + seconds})
+
+
+def _clock(shares: Shares, call: Call) -> Clock:
+    clocks = shares.clocks
+    return max((clocks[x] for x in call.leases if x in clocks), default=clocks.get("", Clock()))
+
+
+def _set_clock(decision: Decision, shares: Shares, call: Call, clock: Clock) -> dict[str, Clock]:
+    """A lease that jobs compete for has its own clock, which work elsewhere cannot drive on."""
+    own = [
+        lease
+        for lease in call.leases
+        if lease in shares.clocks
+        or any(c.task == call.task and c.job != call.job for c in decision.calls.claiming(lease))
+    ]
+    latest = shares.clocks.get("", clock)
+    others = [entry for entry in shares.clocks.items() if entry[0] not in own]
+    clocks = dict(others[-_MOST_REMEMBERED:]) | dict.fromkeys(own, clock)
+    return clocks | {"": clock if clock.share >= latest.share else latest}
 
 
 def _key(call: Call) -> str:

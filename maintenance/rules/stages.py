@@ -175,3 +175,6 @@ TRANSITIONS: dict[type[State], tuple[type[State], ...]] = {
 #: In these stages a call is listed under each of its leases.
 CLAIMING = frozenset({Stage.READY, Stage.GRANTED, Stage.LAPSED, Stage.RUNNING})
 WAITING = frozenset(state.stage for state in TRANSITIONS if issubclass(state, Queued))
+COMPETING = frozenset({Stage.READY, Stage.LAPSED})
+#: In these stages a wake has been sent, or is about to be.
+WAKING = frozenset({Stage.GRANTED, Stage.LAPSED})

@@ -152,11 +152,11 @@ class Reader:
     def backlogged_heads(self, job_backlog: str) -> list[Call]:
         return self.matching(heads_query(job_backlog))
 
-    def waking(self, task: str, queue: str, limit: int) -> list[str]:
+    def waking(self, task: str, app: str, queue: str, limit: int) -> list[str]:
         rows = self._session.select(
             "SELECT id FROM maintenance_call WHERE wake_at > 0 AND task = %s AND queue = %s "
-            f"AND stage <> '{Stage.DROPPED}' ORDER BY wake_at LIMIT {limit}",
-            *(task, queue),
+            f"AND app = %s AND stage <> '{Stage.DROPPED}' ORDER BY wake_at LIMIT {limit}",
+            *(task, queue, app),
         )
         return [call_id for (call_id,) in rows]
 

@@ -10,7 +10,7 @@ from typing import Any
 from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
-from maintenance.rules.records import JobState, Shares, Streak
+from maintenance.rules.records import Clock, JobState, Shares, Streak
 from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
@@ -93,8 +93,9 @@ def call_row(call: Call) -> dict[str, object]:
 def streak_from(row: Row) -> Streak:
     values = dict(zip(_STREAK_FIELDS, row, strict=True))
     values.update(lease_set=names_from(values["lease_set"]), costs=json.loads(values["costs"]))
-    shares = json.loads(values.pop("shares"))
-    return Streak(**values, shares=Shares(*shares[:3]))
+    clocks, debts, *_ = json.loads(values.pop("shares"))
+    shares = Shares({lease: Clock(*clock[:2]) for lease, clock in clocks.items()}, debts)
+    return Streak(**values, shares=shares)
 
 
 def streak_row(streak: Streak) -> dict[str, object]:

@@ -61,6 +61,15 @@ def test_backlogged_jobs_get_equal_time_and_not_equal_runs(slots):
     assert most - least < 0.8 * (slots + 1) < 0.25 * least
 
 
+def test_work_on_another_lease_does_not_upset_the_shares():
+    site = Site({"long": 0.8, "short": 0.08, "elsewhere": 0.1})
+    site.add("long", 20)
+    site.add("short", 150)
+    site.add("elsewhere", 250, leases=["other"])
+    site.run(330)
+    assert site.held["long"] == pytest.approx(site.held["short"], rel=0.15)
+
+
 def test_a_job_that_sends_one_call_after_another_is_no_newcomer_each_time():
     site = Site({"long": 0.8, "short": 0.08})
     site.add("short", 200)

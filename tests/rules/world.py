@@ -55,7 +55,7 @@ class Memory:
         everyone = self.stored.values()
         return self._read(c for c in everyone if getattr(c.state, "job_backlog", None) == key)
 
-    def waking(self, task, queue, limit):
+    def waking(self, task, app, queue, limit):
         woken = (c for c in self.stored.values() if c.stage in (Stage.GRANTED, Stage.LAPSED))
         return [c.id for c in woken if (c.task, c.origin.queue) == (task, queue)][:limit]
 
