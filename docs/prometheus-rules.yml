@@ -16,7 +16,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.task }} is starved, overdue, failing or unknown"
+          summary: "{{ $labels.task }} is starved, overdue, failing, stalled or unknown"
       - alert: MaintenanceTaskWarning
         expr: max by (task) (maintenance_task_severity) == 1
         for: 5m

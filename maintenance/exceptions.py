@@ -39,6 +39,14 @@ class StepAside(BaseException):
         self.successor = successor
 
 
+class Cancelled(BaseException):
+    """Unwinds a body at a checkpoint, because an operator has cancelled its call."""
+
+
+class CancelledError(Cancelled, Exception):
+    """What the caller of a cancelled direct call or `hold()` block gets."""
+
+
 class LeaseLostError(LeaseLost, Exception):
     """`LeaseLost` outside its hold, where a worker would take a `BaseException` for its own end."""
 

@@ -15,6 +15,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from .conf import config
+from .rules.progress import Progress
 from .rules.states import RANK, State
 from .status.current import LeaseStatus, Status, TaskStatus, read_status
 
@@ -59,6 +60,20 @@ def _longest_wait(task: TaskStatus) -> float:
     return max((f.seconds or 0 for f in task.findings if f.state in waits), default=0)
 
 
+def _of_calls(
+    combine: Callable[[list[float]], float], value_of: Callable[[Progress], float | None]
+) -> Callable[[TaskStatus], float | None]:
+    """One figure for all of a task's calls, since a label for each would have no bound."""
+
+    def value(task: TaskStatus) -> float | None:
+        calls = (*task.facts.holds, *task.facts.part_done)
+        values = (value_of(call.progress) for call in calls if call.progress)
+        known = [value for value in values if value is not None]
+        return combine(known) if known else None
+
+    return value
+
+
 #: By name: the help text, and the value if it has one.
 _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
     "wait_seconds": ("How long its oldest work has waited.", _longest_wait),
@@ -77,6 +92,18 @@ _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
         lambda task: task.facts.last_success_at,
     ),
     "next_due_timestamp_seconds": ("When its next tick is owed.", lambda task: task.next_due_at),
+    "progress_ratio": (
+        "How far its least advanced call has come, from 0 to 1.",
+        _of_calls(min, lambda progress: progress.fraction),
+    ),
+    "progress_per_second": (
+        "Units that its calls get done each second.",
+        _of_calls(sum, lambda progress: progress.rate),
+    ),
+    "expected_end_timestamp_seconds": (
+        "When the last of its calls that have begun should end.",
+        _of_calls(max, lambda progress: progress.expected_end),
+    ),
 }
 
 

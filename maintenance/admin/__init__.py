@@ -7,9 +7,11 @@ from maintenance.rules.records import Scope
 
 from . import actions
 from .base import StatusAdmin
+from .confirming import page
 from .leases import lease_list, lease_page
 from .log import action_list
 from .overview import streak_list, task_list
+from .parked import parked_list
 from .task_page import task_page
 
 __all__ = ["register"]
@@ -19,12 +21,15 @@ class TaskAdmin(StatusAdmin):
     pages = {
         "changelist": task_list,
         "detail": task_page,
-        "run": actions.page(actions.run, "run_task", Scope.TASK),
-        "pause": actions.page(actions.pause, "pause_task", Scope.TASK),
-        "resume": actions.page(actions.resume, "resume_task", Scope.TASK),
-        "forget": actions.page(actions.forget, "forget_task", Scope.TASK),
-        "pause_all": actions.page(actions.pause, "pause_task", Scope.ALL),
-        "resume_all": actions.page(actions.resume, "resume_task", Scope.ALL),
+        "run": page(actions.run, "run_task", Scope.TASK),
+        "pause": page(actions.pause, "pause_task", Scope.TASK),
+        "resume": page(actions.resume, "resume_task", Scope.TASK),
+        "parked": parked_list,
+        "cancel": page(actions.cancel, "cancel_call", Scope.TASK),
+        "clear": page(actions.clear, "clear_alarm", Scope.TASK),
+        "forget": page(actions.forget, "forget_task", Scope.TASK),
+        "pause_all": page(actions.pause, "pause_task", Scope.ALL),
+        "resume_all": page(actions.resume, "resume_task", Scope.ALL),
     }
 
 
@@ -36,9 +41,9 @@ class LeaseAdmin(StatusAdmin):
     pages = {
         "changelist": lease_list,
         "detail": lease_page,
-        "pause": actions.page(actions.pause, "pause_task", Scope.LEASE),
-        "resume": actions.page(actions.resume, "resume_task", Scope.LEASE),
-        "release": actions.page(actions.release, "release_lease", Scope.LEASE),
+        "pause": page(actions.pause, "pause_task", Scope.LEASE),
+        "resume": page(actions.resume, "resume_task", Scope.LEASE),
+        "release": page(actions.release, "release_lease", Scope.LEASE),
     }
 
 

@@ -1,97 +1,55 @@
-"""The pages that confirm an operator's action, and carry it out."""
+"""Each action as its page proposes it: what it will do, on what premise, and what it then says."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from django.contrib import messages
-from django.core.exceptions import PermissionDenied
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest
 
-from maintenance.exceptions import OperationError, StoreUnavailableError
+from maintenance.exceptions import OperationError
 from maintenance.links import page_url
 from maintenance.operations import actions, manual_runs
+from maintenance.rules import premises
+from maintenance.rules.calls import Kind
 from maintenance.rules.records import Pause, Scope
+from maintenance.rules.stages import Running
+from maintenance.rules.states import State
 from maintenance.status.current import Status, TaskStatus
-from maintenance.status.diagnosis import describe_holder, describe_pause
+from maintenance.status.diagnosis import describe_holder, describe_pause, headline
 from maintenance.status.names import check_lease
-from maintenance.store.operations import Operator
-from maintenance.wording import duration, label, plural, printable
+from maintenance.status.parked import describe_stage, find_calls
+from maintenance.status.progress import describe_progress
+from maintenance.store import operations
+from maintenance.store.auditing import Operator
+from maintenance.wording import duration, label, plural
 
-from .base import Page, StatusAdmin, name_in
-from .forms import ForgetForm, PauseForm, ReasonForm, RunForm
+from .base import name_in
+from .confirming import Answer, Proposal
+from .forms import PauseForm, ReasonForm, RunForm
 from .leases import lease_named
 
-_MOST_HOLDS = 10
-
-
-@dataclass(frozen=True, kw_only=True)
-class Proposal:
-    title: str
-    button: str
-    explanation: list[str]
-    form: ReasonForm
-    #: Takes the form's values, and returns what to tell the operator.
-    perform: Callable[[dict[str, Any], Operator], str]
-    warning: str = ""
-    returns_to_list: bool = False
-
-
-Proposer = Callable[[HttpRequest, Status, Scope, str], Proposal]
-
-
-def page(propose: Proposer, permission: str, scope: Scope) -> Page:
-    """The page that confirms an action. `propose` raises `OperationError` to refuse it."""
-    return partial(_confirm, propose, permission, scope)
-
-
-def _confirm(
-    propose: Proposer,
-    permission: str,
-    scope: Scope,
-    admin: StatusAdmin,
-    request: HttpRequest,
-    status: Status,
-) -> HttpResponse:
-    if not request.user.has_perm(f"maintenance.{permission}"):
-        raise PermissionDenied
-    name = "" if scope == Scope.ALL else name_in(request)
-    listing = page_url(request, f"{admin.opts.model_name}_changelist")
-    back = page_url(request, f"{scope}_detail", name=name) if name else listing
-    try:
-        proposal = propose(request, status, scope, name)
-    except OperationError as refusal:
-        admin.message_user(request, printable(refusal), messages.ERROR)
-        return HttpResponseRedirect(back)
-
-    form = proposal.form
-    if form.is_valid():
-        try:
-            by = actions.operator(request.user.get_username(), form.cleaned_data["reason"])
-            outcome = proposal.perform(form.cleaned_data, by)
-        except (OperationError, ValueError) as refusal:
-            form.add_error(None, printable(refusal))
-        except StoreUnavailableError as error:
-            advice = "Look at the operator actions to see whether this took effect."
-            form.add_error(None, f"The lease database did not answer ({error}). {advice}")
-        else:
-            admin.message_user(request, outcome, messages.SUCCESS)
-            return HttpResponseRedirect(listing if proposal.returns_to_list else back)
-    return admin.render(
-        request, status, "confirm", title=proposal.title, proposal=proposal, name=name, back=back
-    )
+_MOST_LISTED = 10
+_MOST_JOBS = 50
 
 
 def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    schedules = _task(status, name).facts.schedules
+    task, now = _task(status, name), status.now or 0
+    schedules = task.facts.schedules
     needs_arguments = not manual_runs.takes(manual_runs.sendable(name))
     if needs_arguments and not schedules:
         raise OperationError("This task needs arguments, and has no schedule to take them from.")
+    latest = operations.latest_manual_run(name)
+    pauses = [
+        describe_pause(p, now) for p in status.pauses if p.covers(name, task.facts.spec.leases)
+    ]
 
-    def perform(values: dict[str, Any], by: Operator) -> str:
-        call_id = manual_runs.run_now(name, by, values.get("schedule"))
-        return f"Sent {label(name)} as call {call_id}. It starts when it gets its lease."
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
+        call_id, doubt = manual_runs.run_now(name, by, values.get("schedule"))
+        if doubt:
+            text = f"Call {call_id} of {label(name)} may or may not have been sent: {doubt}."
+            return Answer(
+                f"{text} See whether it turns up before you send another.", messages.WARNING
+            )
+        return Answer(" ".join([f"Sent {label(name)} as call {call_id}.", *pauses[:1]]))
 
     return Proposal(
         title=f"Run {label(name)} now",
@@ -100,8 +58,15 @@ def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Propos
             (
                 "This sends one call. It waits its turn for the lease like any other, and for a "
                 "pause or window to allow it. The schedule is not affected."
-            )
+            ),
+            *pauses[:_MOST_LISTED],
+            *(
+                [f"{latest.actor} last sent it {duration(now - latest.done_at)} ago."]
+                if latest
+                else []
+            ),
         ],
+        premise=operations.run_premise(latest, manual_runs.schedules_digest(name)),
         form=RunForm(_data(request), schedules, needs_arguments=needs_arguments),
         perform=perform,
     )
@@ -114,12 +79,13 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     elif scope == Scope.LEASE:
         check_lease(status, name)
     covered = status.holders_under(Pause(scope, name, now, now))
-    holds = [describe_holder(lease, call, now) for lease, call in covered]
-    earlier = _pauses(status, scope, name)
+    holds = [describe_holder(lease, call, now) for lease, call in covered[:_MOST_LISTED]]
+    may_shorten = request.user.has_perm("maintenance.resume_task")
+    replaces = "This pause replaces that one" + ("." if may_shorten else ", and has to outlast it.")
 
-    def perform(values: dict[str, Any], by: Operator) -> str:
-        actions.pause(scope, name, values["length"], by)
-        return f"Paused {what} for {duration(values['length'])}."
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
+        actions.pause(scope, name, values["length"], by, may_shorten=may_shorten)
+        return Answer(f"Paused {what} for {duration(values['length'])}.")
 
     return Proposal(
         title=f"Pause {what}",
@@ -130,91 +96,171 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
                 "at its next checkpoint. Calls that arrive meanwhile wait, and their streaks keep"
                 " counting."
             ),
-            *(f"{sentence} This pause replaces that one." for sentence in earlier),
-            *holds[:_MOST_HOLDS],
+            *(
+                f"{describe_pause(own, now)} {'That pause stays.' if own.token else replaces}"
+                for own in _pauses(status, scope, name)
+            ),
+            *holds,
         ],
+        premise=premises.of_pauses(status.pauses, scope, name),
         form=PauseForm(_data(request)),
         perform=perform,
     )
 
 
 def resume(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    what = _target(scope, name)
-    if not (pauses := _pauses(status, scope, name)):
+    now, what = status.now or 0, _target(scope, name)
+    if not (own := _pauses(status, scope, name)):
         raise OperationError(f"There is no pause of {what}.")
+    others = [pause for pause in status.pauses if pause not in own]
+    staying = [f"Still paused: {_targets(others)}."] if others else []
 
-    def perform(values: dict[str, Any], by: Operator) -> str:
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
         actions.resume(scope, name, by)
-        return f"Resumed {what}."
+        return Answer(" ".join([f"Ended the pause of {what}.", *staying]))
 
     return Proposal(
         title=f"Resume {what}",
         button="Resume",
-        explanation=[*pauses, "Resuming ends that pause now, and wakes the calls that wait."],
+        explanation=[
+            *(describe_pause(pause, now) for pause in own),
+            "Resuming ends that now. Calls that nothing else holds back then take their turns.",
+            *staying,
+        ],
+        premise=premises.of_pauses(status.pauses, scope, name),
         form=ReasonForm(_data(request)),
         perform=perform,
     )
 
 
 def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    holders = lease_named(status, name).holders
-    held = next(
-        (call for call in holders if str(call.hold.fence) == request.GET.get("fence")), None
-    )
+    lease, now = lease_named(status, name), status.now or 0
+    held = next((c for c in lease.holders if str(c.hold.fence) == request.GET.get("fence")), None)
     if held is None:
         raise OperationError(
             "That hold has ended, or the lease has another holder now. Nothing was released."
         )
+    fence = held.hold.fence
 
-    def perform(values: dict[str, Any], by: Operator) -> str:
-        actions.release(name, held.hold.fence, by)
-        where = printable(f"{held.task} on {held.hold.host}")
-        return f"Released hold {held.hold.fence} of {label(name)}. {where} may still be running."
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
+        actions.release(name, fence, by)
+        where = f"{held.task} on {held.hold.host}"
+        return Answer(f"Released hold {fence} of {label(name)}. {where} may still be running.")
 
-    others = ", ".join(f"`{lease}`" for lease in held.leases if lease != name)
+    others = ", ".join(f"`{other}`" for other in held.leases if other != name)
     return Proposal(
         title=f"Force release {label(name)}",
-        button=f"Release hold {held.hold.fence}",
+        button=f"Release hold {fence}",
         explanation=[
-            describe_holder(name, held, status.now or 0),
+            describe_holder(name, held, now),
             (
-                f"This ends hold {held.hold.fence} (process {held.hold.pid}) and no other. Its run "
-                "is recorded as lost, and the next waiter starts at once."
+                f"This ends hold {fence} (process {held.hold.pid}) and no other. Its run is "
+                "recorded as lost, and its slot is free for a waiter that nothing else holds back."
             ),
             *([f"It also frees {others}, which the same run holds."] if others else []),
+            *(describe_pause(pause, now) for pause in lease.pauses),
         ],
         warning="The work may still be running, and can overlap the next holder. It is told to "
         "stop when it next renews its lease, which a frozen process does not do.",
+        premise=str(fence),
+        form=ReasonForm(_data(request)),
+        perform=perform,
+    )
+
+
+def cancel(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    call, now = find_calls(name_in(request, "call"))[0], status.now or 0
+    operations.check_cancellable(call, now)
+    job = f" [{call.job.name}]" if call.job.name else ""
+    explanation = [f"Call {call.public_id} of {call.task}{job} is parked: {describe_stage(call)}."]
+    if isinstance(call.state, Running):
+        explanation = [f"Call {call.public_id}: {describe_holder(call.leases[0], call, now)}"]
+        explanation += ["It stops at its next checkpoint. If it ends first, its own result stands."]
+        if not call.state.checkpoint_at:
+            explanation += ["This run has made no checkpoint yet, and its code may have none."]
+        if call.state.has_standby:
+            explanation += ["A tick that waits behind it may then start."]
+    if progress := describe_progress(call, now):
+        explanation += [f"Progress: {progress}."]
+    ending = (
+        "Its caller gets `CancelledError`" if call.kind == Kind.INLINE else "It ends as REVOKED"
+    )
+    verb = "Stop" if premises.has_begun(call) else "Drop"
+    return Proposal(
+        title=f"{verb} a call of {label(call.task)}",
+        button=f"{verb} this call",
+        explanation=[*explanation, f"{ending}, which is neither a success nor a failure."],
+        warning="What it has not done stays undone. No other call or schedule is cancelled.",
+        premise=premises.of_call(call),
+        form=ReasonForm(_data(request)),
+        perform=lambda _, by: Answer(actions.cancel(call, by)),
+    )
+
+
+def clear(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
+    task, job = _task(status, name), request.GET.get("job") or None
+    troubles = task.troubles()
+    if job:
+        shown = [f for f in task.findings if f.severity and task.job_of(f).id == job]
+    else:
+        failed = {state.job.id for state in task.facts.job_states if state.failure}
+        shown = [
+            f for f in task.findings if f.state == State.FAILING and task.job_of(f).id in failed
+        ]
+    if not (shown if job else troubles):
+        raise OperationError(f"{'That job' if job else 'The task'} has no alarm. Nothing was done.")
+    chosen = actions.choose_jobs(task, job=job)
+    what = "its failure, lateness and given-up work" if job else plural(len(shown), "failure")
+
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
+        cleared = actions.forget_jobs(task, by, job=job)
+        return Answer(f"Cleared {plural(cleared, 'job')} of {label(name)}, and dropped no call.")
+
+    return Proposal(
+        title=f"Clear {'one alarm' if job else 'the failures'} of {label(name)}",
+        button="Clear this alarm" if job else f"Clear {what}",
+        explanation=[
+            *(f"{headline(task, finding)}." for finding in shown[:_MOST_LISTED]),
+            f"This clears {what}, and drops no call.",
+            "A call that waits or runs for too long goes on alarming.",
+        ],
+        alternatives=[
+            (
+                f"Clear only {task.job_name(finding) or name} ({finding.state})",
+                page_url(request, "task_clear", name=name, job=task.job_of(finding).id),
+            )
+            for finding in ([] if job else troubles[:_MOST_JOBS])
+        ],
+        premise=chosen.premise(task.facts.job_states),
         form=ReasonForm(_data(request)),
         perform=perform,
     )
 
 
 def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    task = _task(status, name)
-    waiting = sum(wait.calls for wait in task.facts.waits)
-    calls = plural(waiting, "waiting call")
-    bad_jobs = {task.job_of(found).id: task.job_name(found) or name for found in task.troubles()}
+    task, waiting = _task(status, name), operations.waiting_work(name)
+    failures = sum(bool(state.failure) for state in task.facts.job_states)
 
-    def perform(values: dict[str, Any], by: Operator) -> str:
-        if job := values.get("job"):
-            cleared = actions.forget_jobs(task, by, job=None if job == ForgetForm.FAILURES else job)
-            return f"Cleared {plural(cleared, 'job')} of {label(name)}, and dropped no call."
+    def perform(values: dict[str, Any], by: Operator) -> Answer:
         dropped = actions.forget(name, by)
-        return f"Forgot {label(name)}, and dropped {plural(dropped, 'call')}."
+        return Answer(f"Forgot {label(name)}, and dropped {plural(dropped, 'call')}.")
 
     return Proposal(
         title=f"Forget {label(name)}",
-        button="Forget",
+        button="Forget the whole task",
         explanation=[
             (
                 "This is for a task that was renamed or removed. It ends the task's streak and "
-                "clears its state. Its history stays, and a running call is left to finish."
+                f"clears the state of all its jobs, with {plural(failures, 'failure')}. Its "
+                "history stays, and a running call is left to finish."
             ),
             "A task that is still in the code comes back as new.",
         ],
-        warning=f"Forgetting the whole task drops {calls} for good." if waiting else "",
-        form=ForgetForm(_data(request), bad_jobs),
+        warning=f"This drops {plural(waiting.calls, 'waiting call')} for good, of every job."
+        if waiting.calls
+        else "",
+        premise=waiting.premise(task.facts.job_states),
+        form=ReasonForm(_data(request)),
         perform=perform,
         returns_to_list=True,
     )
@@ -227,13 +273,17 @@ def _data(request: HttpRequest) -> Any:
 def _task(status: Status, name: str) -> TaskStatus:
     if task := status.task(name):
         return task
-    raise Http404("No guarded task has this name.")
+    raise OperationError(f"No guarded task is called {name!r}. Nothing was done.")
 
 
-def _target(scope: Scope, name: str) -> str:
+def _target(scope: str, name: str) -> str:
     return "everything" if scope == Scope.ALL else f"the {scope} {label(name)}"
 
 
-def _pauses(status: Status, scope: Scope, name: str) -> list[str]:
-    own = (pause for pause in status.pauses if (pause.scope, pause.name) == (scope, name))
-    return [describe_pause(pause, status.now or 0) for pause in own]
+def _targets(pauses: list[Pause]) -> str:
+    targets = list(dict.fromkeys(_target(pause.scope, pause.name) for pause in pauses))
+    return ", ".join(targets[:_MOST_LISTED]) + (" and others" if targets[_MOST_LISTED:] else "")
+
+
+def _pauses(status: Status, scope: Scope, name: str) -> list[Pause]:
+    return [pause for pause in status.pauses if (pause.scope, pause.name) == (scope, name)]

@@ -10,6 +10,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path
 
+from maintenance.exceptions import StoreUnavailableError
 from maintenance.rules.limits import checked_name
 from maintenance.status.current import Status, read_status
 from maintenance.values import first_line
@@ -73,7 +74,7 @@ class StatusAdmin(_ModelAdmin):
             if status.now is not None:
                 try:
                     return page(self, request, status)
-                except Error as failure:
+                except (Error, StoreUnavailableError) as failure:
                     error = first_line(failure)
             response = self.render(request, status, "unknown", error=error)
             response.status_code = 503
@@ -86,9 +87,9 @@ class StatusAdmin(_ModelAdmin):
         return wrapped
 
 
-def name_in(request: HttpRequest) -> str:
-    """The task or lease that the page is about."""
+def name_in(request: HttpRequest, parameter: str = "name") -> str:
+    """The task, lease or call that the page is about."""
     try:
-        return checked_name(request.GET.get("name", ""), "name")
+        return checked_name(request.GET.get(parameter, ""), parameter)
     except ValueError as error:
         raise Http404(str(error)) from None

@@ -35,25 +35,6 @@ class PauseForm(ReasonForm):
             raise forms.ValidationError(str(error)) from None
 
 
-class ForgetForm(ReasonForm):
-    FAILURES = "failures"
-
-    def __init__(self, data: Any, bad_jobs: dict[str, str]) -> None:
-        """`bad_jobs` has their names by id."""
-        super().__init__(data)
-        # Also when only the submitted form had it, or a stale choice would mean the whole task.
-        if bad_jobs or (data and data.get("job")):
-            listed = [(job_id, printable(name)) for job_id, name in bad_jobs.items()][:1000]
-            self.fields["job"] = forms.ChoiceField(
-                label="Only",
-                choices=[("", "The whole task"), (self.FAILURES, "Every failure"), *listed],
-                required=False,
-                help_text="Clearing failures, or one job, drops no call.",
-                error_messages={"invalid_choice": "That job is no longer bad. Nothing was done."},
-            )
-            self.order_fields(["job"])
-
-
 class RunForm(ReasonForm):
     field_order = ("schedule", "reason")
 

@@ -10,7 +10,7 @@ from maintenance.status.current import Status
 from .base import StatusAdmin
 from .listing import render_list, search_words, wanted
 
-_VERBS = ("run", "pause", "resume", "release", "forget", "requeue", "restored")
+_VERBS = ("run", "pause", "resume", "cancel", "release", "clear", "forget", "requeue", "restored")
 _SEARCHED = ("name", "actor", "reason", "detail")
 _NEWEST_FIRST = ("-done_at", "-id")
 _LATEST = 10

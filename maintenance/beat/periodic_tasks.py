@@ -159,6 +159,14 @@ def call_of(task: str, schedule_id: int) -> tuple[str, list[Any], dict[str, Any]
     return row.name, args, kwargs, {**routing, "headers": headers}
 
 
+def calls_of(task: str) -> list[tuple[Any, ...]]:
+    """Everything that `call_of` reads, for each of the task's schedules."""
+    if not installed():
+        return []
+    fields = ("pk", "name", "args", "kwargs", "headers", *_ROUTING)
+    return list(_rows().filter(task=task).order_by("pk").values_list(*fields))
+
+
 def admin_url(request: HttpRequest, schedule: Schedule) -> str | None:
     """None if this admin site, or this user, has no page for the schedule."""
     permissions = (f"django_celery_beat.{verb}_periodictask" for verb in ("view", "change"))

@@ -179,6 +179,10 @@ class Gate(Run):
             self._leave_parked(finished.deferred)
         if lost and finished and finished.lives_on:
             raise Ignore  # it was delivered again, and that run will give the result
+        if Result.REVOKED in (ending.result, finished and finished.result):
+            if not (finished and finished.lives_on):
+                self._incoming.dropped = "cancelled by an operator"
+            raise Ignore
         if lost:
             raise LeaseLostError(*lost.args) from None
         while ending.result in (Result.YIELDED, Result.DEFERRED):  # but it could not be parked

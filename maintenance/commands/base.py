@@ -5,16 +5,17 @@ import os
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar, NoReturn
 
 from django.core.management.base import BaseCommand, CommandError
 from tabulate import tabulate
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.operations import actions
+from maintenance.operations import actions, patience
 from maintenance.status.current import Status, read_status
-from maintenance.store.operations import Operator
+from maintenance.store.auditing import Operator
 from maintenance.wording import plural, printable
 
 #: EX_TEMPFAIL of sysexits.h: the wait ran out, and a later attempt may succeed.
@@ -46,6 +47,14 @@ class Subcommand:
     def reject_usage(self, parser: ArgumentParser, message: str) -> NoReturn:
         parser.print_usage(sys.stderr)
         parser.exit(_USAGE_ERROR, f"{parser.prog}: error: {printable(message)}\n")
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """For a change that may wake or revoke calls, so that a silent broker cannot hold it up."""
+        with patience.broker_last() as handover:
+            yield
+        if handover.late:
+            self.remark(patience.UNANSWERED)
 
     def say(self, *lines: str) -> None:
         for line in lines:

@@ -19,7 +19,7 @@ class Check(Subcommand):
 
       0  OK
       1  WARNING   a task is overrunning, or paused for longer than its max_wait
-      2  CRITICAL  a task is starved, overdue or failing
+      2  CRITICAL  a task is starved, overdue, failing or stalled
       3  UNKNOWN   the database cannot be read or written, or the command line is wrong
 
     Needs no broker or worker.

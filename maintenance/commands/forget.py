@@ -32,6 +32,10 @@ class Forget(Subcommand):
         add_operator_arguments(parser)
 
     def handle(self, options: Namespace) -> None:
+        with self.acting():
+            self._forget(options)
+
+    def _forget(self, options: Namespace) -> None:
         task = find_task(readable_status(), options.task)
         name = task.name
         if options.failures or options.job is not None or options.lease is not None:

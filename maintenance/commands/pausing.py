@@ -87,11 +87,12 @@ class PauseWork(Subcommand):
             raise CommandError(f"{times.local(options.until)} is in the past.")
         if argv:
             return self._around(Program(argv), scope, name, length, options)
-        pause = actions.pause(scope, name, length, operator_from(options))
-        self.say(
-            f"Paused {_describe(scope, name)} for {duration(length)}, "
-            f"until {times.local(pause.ends_at)}."
-        )
+        with self.acting():
+            pause = actions.pause(scope, name, length, operator_from(options))
+            self.say(
+                f"Paused {_describe(scope, name)} for {duration(length)}, "
+                f"until {times.local(pause.ends_at)}."
+            )
         self._report_holders(pause, options.wait)
         return 0
 
@@ -161,10 +162,11 @@ class ResumeWork(Subcommand):
             with suppress(UnknownNameError):
                 name = find_task(before, name).name
         try:
-            actions.resume(scope, name, operator_from(options))
+            with self.acting():
+                actions.resume(scope, name, operator_from(options))
+                self.say(f"Resumed {_describe(scope, name)}.")
         except OperationError as error:
             raise CommandError(f"{error} {_what_is_paused(scope, name)}") from None
-        self.say(f"Resumed {_describe(scope, name)}.")
         status = readable_status()
         for pause in status.pauses:
             what = _describe(pause.scope, pause.name)

@@ -34,6 +34,10 @@ class Release(Subcommand):
         if options.fence is None:
             self._list_holds(options.lease)
             raise CommandError("Nothing was released. Name the hold with --fence.")
+        with self.acting():
+            self._release(options)
+
+    def _release(self, options: Namespace) -> None:
         try:
             held = actions.release(options.lease, options.fence, operator_from(options))
         except OperationError:

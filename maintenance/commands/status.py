@@ -3,6 +3,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from maintenance import times
 from maintenance.exceptions import StoreUnavailableError
@@ -11,6 +12,7 @@ from maintenance.rules.records import Scope
 from maintenance.rules.states import RANK, Finding, State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.status.diagnosis import describe_pause, summary
+from maintenance.status.progress import progress_sentences
 from maintenance.wording import duration, plural
 
 from .base import Subcommand
@@ -140,6 +142,8 @@ def _notes(status: Status, now: float) -> Iterator[str]:
     if status.refusal:
         yield f"No task can start: {status.refusal}."
     for task in status.tasks:
+        for sentence in islice(progress_sentences(task.facts, now), _MOST_WAITERS):
+            yield f"{task.name}: {sentence}"
         if expired := sum(wait.expired_ticks for wait in task.facts.waits):
             yield f"{task.name}: {plural(expired, 'tick')} expired without running."
         if task.state == State.UNKNOWN and status.sound:

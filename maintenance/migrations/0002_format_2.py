@@ -188,6 +188,30 @@ class Migration(migrations.Migration):
         migrations.RenameField("call", "turn", "sequence"),
         migrations.RenameField("call", "not_before", "asleep_until"),
         migrations.RenameField("call", "shadowed", "has_standby"),
+        migrations.AddField("call", "cancelled", models.BooleanField(null=True)),
+        *(
+            migrations.AddField("call", name, models.FloatField(null=True))
+            for name in ("done", "total", "reported_at", "first_done", "first_reported_at")
+        ),
+        migrations.AddField(
+            "action", "ticket", models.CharField(max_length=32, null=True, db_index=True)
+        ),
+        migrations.AlterModelOptions(
+            "task",
+            {
+                "verbose_name": "guarded task",
+                "default_permissions": ("view",),
+                "permissions": (
+                    ("run_task", "Can run a guarded task now"),
+                    ("pause_task", "Can pause tasks and leases"),
+                    ("resume_task", "Can resume tasks and leases"),
+                    ("release_lease", "Can release a lease by force"),
+                    ("forget_task", "Can forget a task"),
+                    ("clear_alarm", "Can clear the alarms of jobs"),
+                    ("cancel_call", "Can stop or drop a call"),
+                ),
+            },
+        ),
         migrations.AddField("call", "position", models.FloatField(null=True)),
         migrations.AddField("call", "job_backlog", models.CharField(max_length=32, null=True)),
         migrations.AddField("call", "share", models.FloatField(null=True)),

@@ -76,6 +76,7 @@ class Action(Table):
     detail = ExactTextField()
     actor = NameField()
     reason = ExactTextField()
+    ticket = models.CharField(max_length=32, null=True, db_index=True)  # of the admin's form
 
     class Meta(Table.Meta):
         verbose_name = "operator action"

@@ -59,6 +59,13 @@ class Call(Table):
     deferred_since = models.FloatField(null=True)
     waiting_since = models.FloatField(null=True)
 
+    # Progress
+    done = models.FloatField(null=True)
+    total = models.FloatField(null=True)
+    reported_at = models.FloatField(null=True)
+    first_done = models.FloatField(null=True)
+    first_reported_at = models.FloatField(null=True)
+
     # Wake
     wake_at = models.FloatField(null=True)
     wakes = models.IntegerField()
@@ -88,6 +95,7 @@ class Call(Table):
     rerun = models.BooleanField(null=True)
     has_standby = models.BooleanField(null=True)
     from_backup = models.BooleanField(null=True)
+    cancelled = models.BooleanField(null=True)
 
     class Meta(Table.Meta):
         indexes = (

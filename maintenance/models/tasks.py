@@ -22,6 +22,8 @@ class Task(Table):
             ("resume_task", "Can resume tasks and leases"),
             ("release_lease", "Can release a lease by force"),
             ("forget_task", "Can forget a task"),
+            ("clear_alarm", "Can clear the alarms of jobs"),
+            ("cancel_call", "Can stop or drop a call"),
         )
 
     def __str__(self) -> str:

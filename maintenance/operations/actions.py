@@ -3,13 +3,15 @@
 from maintenance.exceptions import OperationError
 from maintenance.rules.calls import Call
 from maintenance.rules.limits import LimitError, checked_name, seconds
-from maintenance.rules.records import Pause, Scope, StreakEnd
+from maintenance.rules.records import Pause, Scope
+from maintenance.rules.stages import Stage
 from maintenance.rules.states import State
 from maintenance.status.current import TaskStatus
 from maintenance.status.names import find_jobs, jobs_on_lease
 from maintenance.store import operations, sweeping
-from maintenance.store.operations import ClearedJobs, Operator
-from maintenance.wording import duration, plural
+from maintenance.store.auditing import Operator
+from maintenance.store.operations import ClearedJobs
+from maintenance.wording import duration
 
 from . import clocks
 
@@ -26,11 +28,20 @@ def operator(actor: str, reason: str = "") -> Operator:
 
 
 def pause(
-    scope: Scope, name: str, length: float, by: Operator, token: str = "", detail: str = ""
+    scope: Scope,
+    name: str,
+    length: float,
+    by: Operator,
+    token: str = "",
+    detail: str = "",
+    *,
+    may_shorten: bool = True,
 ) -> Pause:
     length = seconds(length, "A pause")
     detail = detail or f"for {duration(length)}"
-    paused = operations.pause(scope, _target(scope, name), length, by, detail, token)
+    paused = operations.pause(
+        scope, _target(scope, name), length, by, detail, token, may_shorten=may_shorten
+    )
     sweeping.sweep_calls()
     return paused
 
@@ -53,13 +64,21 @@ def release(lease: str, fence: int, by: Operator) -> Call:
     return held
 
 
+def cancel(call: Call, by: Operator) -> str:
+    """Drop a parked call, or have a running one stop. Returns a sentence that says which."""
+    call = operations.cancel(call, by)
+    what = f"call {call.public_id} of {call.task}"
+    if call.stage != Stage.RUNNING:
+        return f"Dropped the parked {what}."
+    doubt = "" if call.hold.checkpoint_at else " It has made none yet, and may run to its end."
+    return f"Told the running {what} to stop at its next checkpoint.{doubt}"
+
+
 def forget(task: str, by: Operator) -> int:
     """Drop a task's waiting calls, streak and state. Returns how many calls were dropped."""
-    waiting = operations.waiting_calls(checked_name(task, "task name"))
-    sweeping.cancel(waiting, StreakEnd.FORGOTTEN)
-    operations.forget(task, by, f"dropped {plural(len(waiting), 'call')}")
+    dropped = operations.forget(checked_name(task, "task name"), by)
     clocks.start()
-    return len(waiting)
+    return dropped
 
 
 def forget_jobs(
@@ -69,6 +88,15 @@ def forget_jobs(
 
     `job` and `lease` are names or patterns. With neither, it clears every failure and no more.
     """
+    jobs = choose_jobs(task, job=job, lease=lease)
+    if jobs.late:
+        clocks.start()  # a schedule may have no stored state yet
+    if cleared := operations.forget_jobs(task.name, jobs, by):
+        return cleared
+    raise OperationError(f"Nothing is on record against {task.name!r} ({jobs.what}).")
+
+
+def choose_jobs(task: TaskStatus, *, job: str | None, lease: str | None = None) -> ClearedJobs:
     if job is not None:
         chosen = find_jobs(task, checked_name(job, "job name"))
         what = f"job {chosen[0].name or job if len(chosen) == 1 else job}"
@@ -83,12 +111,7 @@ def forget_jobs(
         for finding in one.status.findings
         if finding.state == State.OVERDUE and finding.detail and not failures_only
     }
-    if late:
-        clocks.start()  # a schedule may have no stored state yet
-    jobs = ClearedJobs({one.job.id for one in chosen}, late, failures_only)
-    if cleared := operations.forget_jobs(task.name, jobs, by, what):
-        return cleared
-    raise OperationError(f"Nothing is on record against {task.name!r} ({what}).")
+    return ClearedJobs({one.job.id for one in chosen}, late, failures_only, what)
 
 
 def _target(scope: Scope, name: str) -> str:

@@ -18,7 +18,7 @@ from maintenance.models import Call
 from maintenance.rules.records import Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAKING, Stage
 from maintenance.store import database, operations, orm, sweeping
-from maintenance.store.operations import Operator
+from maintenance.store.auditing import Operator
 from maintenance.wording import plural
 
 from . import actions

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .digests import digest
 from .jobs import Job
 from .options import Options
+from .progress import Progress
 from .stages import TRANSITIONS, New, Queued, Running, Stage, State
 
 
@@ -80,6 +81,7 @@ class Call:
     wake: Wake = _NO_WAKE
     due_at: float | None = None  # when a sweeper must next look at it
     state: State = _NEW
+    progress: Progress | None = None  # written by checkpoints, never by a decision
 
     def copy(self) -> "Call":
         # Several times faster than copy.copy(), and every call that is read passes through here.
@@ -119,6 +121,11 @@ class Call:
         """The leases it has to take."""
         outer = self.nesting.outer_leases
         return tuple(x for x in self.lease_set if x not in outer) if outer else self.lease_set
+
+    @property
+    def public_id(self) -> str:
+        """What operators know it by: Celery's id, if it has one."""
+        return self.origin.task_id or self.id
 
     @property
     def cursor_key(self) -> str:

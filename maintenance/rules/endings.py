@@ -25,7 +25,10 @@ class Ending(NamedTuple):
     quiet_seconds: float = 0  # if it is parked, its wake waits this long for its DEFERRED state
 
 
-def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = None) -> None:
+def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = None) -> Result:
+    """Returns the result that goes on record."""
+    if call.hold.cancelled and ending.result in (Result.YIELDED, Result.DEFERRED):
+        ending = Ending(Result.REVOKED)
     result, hold = ending.result, call.hold
     # A dead holder's run ended when its hold did, however much later that is noticed.
     silent = result == Result.LOST and call.hold_expired(decision.now)
@@ -39,6 +42,8 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
     elif result == Result.LOST and hold.rerun:
         call.wait = None
         join(decision, call)
+        if hold.cancelled:
+            drop(decision, call, StreakEnd.REVOKED)
     else:
         decision.calls.remove(call)
 
@@ -49,8 +54,11 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
         retried = ending.error if result == Result.RETRIED else None
         job_states.note_turn(decision, call, ended_at, failure=_failure(ending), retried=retried)
         streaks.forget_blocker(decision, call.task)
+    if result == Result.REVOKED:
+        streaks.close(decision, call.task, StreakEnd.REVOKED)
     if hold.has_standby:
         _release_standbys(decision, call, result)
+    return result
 
 
 def lose(decision: Decision, call: Call, why: str) -> None:
@@ -95,6 +103,22 @@ def cancel(decision: Decision, calls: list[Call], how: StreakEnd) -> None:
         drop(decision, call, how)
     for task in waited:
         streaks.close(decision, task, how)
+
+
+def obstacle_to_cancelling(call: Call, now: float) -> str:
+    """Why an operator cannot cancel the call, as words that follow its name. Empty if they can."""
+    if call.stage != Stage.RUNNING:
+        waits = call.kind == Kind.INLINE
+        return "waits in a process of its own, which has to be stopped instead." if waits else ""
+    hold = call.hold
+    if call.hold_expired(now):
+        return "no longer renews its hold, so it would not hear. Release the hold instead."
+    if hold.cancelled:
+        return "is cancelled already, and stops at its next checkpoint."
+    # Such as the program of `maintenance run`, which has no way to make one.
+    if call.kind == Kind.INLINE and not hold.checkpoint_at:
+        return f"has made no checkpoint to stop at. Stop process {hold.pid} on {hold.host} instead."
+    return ""
 
 
 def give_up(decision: Decision, call: Call) -> None:
@@ -173,7 +197,7 @@ def _release_standbys(decision: Decision, call: Call, result: Result) -> None:
             continue
         if result == Result.SUCCEEDED:
             drop(decision, tick, f"not needed: its twin {call.origin.task_id} succeeded")
-        elif call in decision.calls:
+        elif call in decision.calls and call.stage != Stage.DROPPED:
             drop(decision, tick, f"merged into {call.origin.task_id}")
         else:
             join(decision, tick)

@@ -86,6 +86,7 @@ class Options:
     min_interval: float | None = _option(None, _seconds_or_none)
     merge: bool = _option(False, _flag)
     stale_after: float | None = _option(None, _seconds_or_none)
+    stall_after: float | None = _option(None, _seconds_or_none)
     direct_wait: float = _option(0.0, _seconds_or_zero)
 
     def given(self, values: Mapping[str, Any]) -> "Options":

@@ -35,6 +35,7 @@ class Result(StrEnum):
     IGNORED = "ignored"
     YIELDED = "yielded"
     DEFERRED = "deferred"
+    REVOKED = "revoked"  # an operator cancelled it
 
 
 #: The error of a run that an operator has ended.

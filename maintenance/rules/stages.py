@@ -144,6 +144,7 @@ class Running(State):
     rerun: bool = False  # its message was delivered again, so a lost hold is repeated
     has_standby: bool = False
     from_backup: bool = False  # the row was restored, so the run has probably ended long ago
+    cancelled: bool = False  # an operator wants it to stop at its next checkpoint
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ class State(StrEnum):
     STARVED = "starved"
     OVERDUE = "overdue"
     FAILING = "failing"
+    STALLED = "stalled"
     OVERRUNNING = "overrunning"
     PAUSED = "paused"
     RUNNING = "running"
@@ -31,7 +32,7 @@ class State(StrEnum):
 
 
 RANK = {state: rank for rank, state in enumerate(State)}
-CRITICAL = frozenset({State.STARVED, State.OVERDUE, State.FAILING})
+CRITICAL = frozenset({State.STARVED, State.OVERDUE, State.FAILING, State.STALLED})
 _SEVERITY = {State.UNKNOWN: 3, **dict.fromkeys(CRITICAL, 2), State.OVERRUNNING: 1}
 
 
@@ -56,6 +57,7 @@ class Facts:
     streak: Streak | None = None
     waits: list[Wait] = field(default_factory=list)
     holds: list[Call] = field(default_factory=list)
+    part_done: list[Call] = field(default_factory=list)  # parked calls that have reported progress
     job_states: list[JobState] = field(default_factory=list)
     schedules: list[Schedule] = field(default_factory=list)
     #: By name: `beat_schedule` entries that no beat has turned into a `PeriodicTask`.
@@ -206,6 +208,9 @@ def _runs(facts: Facts, now: float) -> Iterator[Finding]:
             age = now - holder.hold.held_until
             yield Finding(State.FAILING, age, None, holder.lease_set, Result.LOST, holder.job)
         else:
+            silence = now - (holder.hold.checkpoint_at or holder.hold.started_at)
+            if (patience := holder.options.stall_after) and silence > patience:
+                yield Finding(State.STALLED, silence, patience, holder.lease_set, job=holder.job)
             age = now - holder.hold.started_at
             state = State.OVERRUNNING if age > holder.options.max_hold else State.RUNNING
             yield Finding(state, age, holder.options.max_hold, holder.lease_set, job=holder.job)

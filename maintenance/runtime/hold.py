@@ -11,11 +11,13 @@ from typing import Any
 from django.db import connections
 from kombu.utils import json
 
-from maintenance.exceptions import LeaseLost, StepAside, StoreUnavailableError
+from maintenance.exceptions import Cancelled, LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.limits import CURSOR_BYTES, LimitError, storable
+from maintenance.rules.progress import Report, checked_report
 from maintenance.rules.records import REPORTED
 from maintenance.store import database, holds
+from maintenance.store.holds import Standing
 
 from .heartbeat import TAKEN, Renewal
 
@@ -53,7 +55,7 @@ class Hold:
         self._cursor: str | None = None
         # Only a message can be a continuation, and only its cursor has to outlive this process.
         self._cursor_known = self._inline = call.kind == Kind.INLINE
-        self._unsaved = self._ended = False
+        self._unsaved = self._ended = self._cancelled = False
         self._failure = call.failure
         #: Counts only if the body then raises `Ignore`: otherwise Celery stores over it.
         self._stored_failure = ""
@@ -75,19 +77,25 @@ class Hold:
                 time.sleep(0.2)  # guessing would repeat work; the hold's expiry ends the wait
         return None if self._cursor is None else json.loads(self._cursor)
 
-    def checkpoint(self, cursor: Any = _KEEP) -> None:
-        """Record progress. The task may be parked here, to start again later with this cursor."""
-        self._raise_if_lost()
+    def checkpoint(
+        self, cursor: Any = _KEEP, *, done: float | None = None, total: float | None = None
+    ) -> None:
+        """Record progress. The task may be parked here, to start again later with this cursor.
+
+        `done` and `total` count the whole call's work, in any unit, for operators to see.
+        """
+        self._raise_if_stopped()
+        report = checked_report(done, total)
         if self._progress:
-            self._progress.checkpoint(cursor)
-            return
+            self._progress.checkpoint(cursor, done=done, total=total)
+            cursor, report = _KEEP, None  # its own hold only has to show that it is moving
         text = None if cursor is _KEEP else _encoded(cursor)
         if connection := database.open_transaction():
-            connection.on_commit(_CursorOnCommit(self, text))
+            connection.on_commit(_CursorOnCommit(self, text, report))
             return
         self._catch_up_in_test()
-        self._store(text)
-        self._raise_if_lost()
+        self._store(text, report)
+        self._raise_if_stopped()
         self._step_aside_if_due()
 
     def fail(self, reason: object) -> None:
@@ -98,7 +106,7 @@ class Hold:
         if self._progress:
             self._progress.fail(reason)
 
-    def _store(self, text: str | None) -> None:
+    def _store(self, text: str | None, report: Report | None) -> None:
         if text is not None:
             self._cursor, self._cursor_known, self._unsaved = text, True, not self._inline
         # With another database's transaction still open, SQLite might not take a second writer.
@@ -107,11 +115,12 @@ class Hold:
         asked_at = time.monotonic()
         # During an outage the work goes on, and a later checkpoint or the run's end stores it.
         with suppress(StoreUnavailableError):
-            if holds.checkpoint(self._call, self._cursor if self._unsaved else None):
-                self._renewal.renewed(asked_at)
-                self._unsaved = False
-            else:
+            standing = holds.checkpoint(self._call, self._cursor if self._unsaved else None, report)
+            if standing == Standing.LOST:
                 self._renewal.lose(TAKEN)
+            else:
+                self._renewal.renewed(asked_at)
+                self._unsaved, self._cancelled = False, standing == Standing.CANCELLED
 
     def _catch_up_in_test(self) -> None:
         """A test case never commits, so stand in for it once the body's own block has ended."""
@@ -131,6 +140,11 @@ class Hold:
             rivals = holds.rivals(self._call, slice_used=time.monotonic() >= self._slice_ends)
             if rivals.paused or rivals.successor is not None:
                 raise StepAside(rivals.successor or "")
+
+    def _raise_if_stopped(self) -> None:
+        self._raise_if_lost()
+        if self._cancelled:
+            raise Cancelled(f"An operator has cancelled {self._call.task!r}.")
 
     def _raise_if_lost(self) -> None:
         if self._renewal and self._renewal.lost:
@@ -155,9 +169,10 @@ def chain(innermost: Hold | None) -> list[Hold]:
 class _CursorOnCommit:
     hold: Hold
     text: str | None
+    report: Report | None
 
     def __call__(self) -> None:
-        self.hold._store(self.text)
+        self.hold._store(self.text, self.report)
 
 
 def _encoded(cursor: object) -> str:

@@ -11,6 +11,7 @@ from datetime import timedelta
 from maintenance.celery import apps as celery_apps
 from maintenance.conf import config
 from maintenance.exceptions import (
+    CancelledError,
     Defer,
     Deferred,
     LeaseLost,
@@ -52,6 +53,7 @@ def hold(
     max_hold: Duration | None = None,
     lease_ttl: Duration | None = None,
     stale_after: Duration | None = None,
+    stall_after: Duration | None = None,
     window: object = None,
 ) -> AbstractContextManager[Hold]:
     """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn.
@@ -59,6 +61,7 @@ def hold(
     The other arguments are the task options of those names, with the same defaults.
     """
     given = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
+    given |= {"stall_after": stall_after}
     given |= {"stale_after": stale_after, "window": window}  # type: ignore[dict-item]
     leases = listed_once(lease)
     if name is None:
@@ -208,6 +211,10 @@ class _InlineRun(Run):
             if self._outer:
                 self._outer._raise_if_lost()
             raise LeaseLostError(*lost.args).with_traceback(lost.__traceback__) from None
+        # A cancelled run around this one is not ours to end: its exception goes on outwards.
+        revoked = ending.result == Result.REVOKED and self.hold._cancelled
+        if revoked or (finished and finished.result == Result.REVOKED != ending.result):
+            raise CancelledError(f"An operator has cancelled {self.spec.name!r}.") from None
         if ending.result == Result.DEFERRED:
             streak = finished.deferred.streak if finished and finished.deferred else None
             unrecorded = DeferralOutcome(self.spec.name, ending.block.reason)

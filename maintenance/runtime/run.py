@@ -10,7 +10,7 @@ from functools import partial
 from types import TracebackType
 
 from maintenance.celery.endings import result_of
-from maintenance.exceptions import Defer, LeaseLost, StepAside, StoreUnavailableError
+from maintenance.exceptions import Cancelled, Defer, LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.arrivals import Arrival, Started, Verdict
 from maintenance.rules.endings import Ending
 from maintenance.rules.records import REPORTED, Block, Reason, Result
@@ -39,6 +39,8 @@ def ending_of(error: BaseException | None) -> Ending:
         return Ending(Result.DEFERRED, block=Block(error.reason), retry_after=error.retry_after)
     if isinstance(error, StepAside):
         return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
+    if isinstance(error, Cancelled) and not isinstance(error, Exception):
+        return Ending(Result.REVOKED)
     if result := result_of(error):
         cause = getattr(error, "exc", None)  # what a retry is for
         return Ending(result, type(cause).__name__ if isinstance(cause, BaseException) else "")

@@ -26,6 +26,7 @@ from maintenance.values import first_line, utc
 
 from .lateness import add_due_times
 from .piled_ticks import add_splitting_headers
+from .progress import progress_json
 
 _TASK_MODULES = "(task modules)"
 
@@ -86,7 +87,7 @@ class TaskStatus:
         def part(finding: Finding) -> TaskStatus:
             job = self.job_of(finding)
             if job.id not in found:
-                facts = replace(self.facts, waits=[], holds=[], job_states=[])
+                facts = replace(self.facts, waits=[], holds=[], part_done=[], job_states=[])
                 found[job.id] = JobStatus(job, self.job_name(finding), TaskStatus(facts, []))
             return found[job.id].status
 
@@ -95,15 +96,21 @@ class TaskStatus:
         for state in also:
             healthy = Finding(State.OK, lease_set=state.lease_set, job=state.job)
             part(healthy).findings.append(healthy)
+        self._share_facts(found)
+        return found
+
+    def _share_facts(self, found: dict[str, "JobStatus"]) -> None:
         for wait in self.facts.waits:
             if wait.job and wait.job.id in found:
                 found[wait.job.id].status.facts.waits.append(wait)
         for holder in self.facts.holds:
             found[holder.job.id].status.facts.holds.append(holder)
+        for call in self.facts.part_done:
+            if call.job.id in found:
+                found[call.job.id].status.facts.part_done.append(call)
         for state in self.facts.job_states:
             if state.job.id in found:
                 found[state.job.id].status.facts.job_states.append(state)
-        return found
 
 
 class JobStatus(NamedTuple):
@@ -294,12 +301,19 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
             expires_at=_iso(call.hold.held_until),
             expired=call.hold_expired(now),
             checkpoint_at=_iso(call.hold.checkpoint_at),
+            id=call.public_id,
+            progress=progress_json(call),
+            cancelled=bool(call.hold.cancelled) or None,
         )
         for call in lease.holders
     ]
     waiters = [
         _present(
-            task=call.task, job=call.job.name, stage=str(call.stage), deadline=_iso(call.deadline)
+            task=call.task,
+            job=call.job.name,
+            stage=str(call.stage),
+            deadline=_iso(call.deadline),
+            progress=progress_json(call),
         )
         for call in lease.waiters
     ]

@@ -1,6 +1,7 @@
 """Why a task is in its state, in the words that the alert, the admin and `why` all use."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from maintenance.rules.calls import Call
 from maintenance.rules.records import RELEASED, REPORTED, Pause, Reason, Result, Scope
@@ -10,6 +11,7 @@ from maintenance.rules.window import window_from
 from maintenance.wording import duration, plural, printable
 
 from .current import LeaseStatus, Status, TaskStatus
+from .progress import progress_sentences
 from .queues import places_of
 
 _MOST_LISTED = 3
@@ -52,16 +54,16 @@ def summary(finding: Finding) -> str:
             return f"overdue: no success for {age} (limit {limit})"
         case State.FAILING:
             return f"failing: {_failure(finding, age, limit)}"
+        case State.STALLED:
+            return f"stalled: no checkpoint for {age} (limit {limit})"
         case State.NEW:
             return "new: it has not succeeded yet"
-        case State.OK:
-            return "ok"
         case State.PAUSED | State.WAITING | State.STARVED if finding.expired:
             return f"{finding.state}: its tick expired, with no run for {age} (limit {limit})"
         case State.PAUSED if finding.seconds is not None:
             return f"paused, with work waiting for {age} (limit {limit})"
-        case State.PAUSED:
-            return "paused"
+        case State.PAUSED | State.OK:
+            return str(finding.state)
         case _:
             return f"{finding.state} for {age} (limit {limit})"
 
@@ -96,7 +98,7 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     if name:
         yield f"This concerns `{name}`."
     own = [f for f in task.findings if f.severity and task.job_of(f).id == job.id]
-    for state in (State.STARVED, State.OVERDUE, State.FAILING, State.OVERRUNNING):
+    for state in (State.STARVED, State.OVERDUE, State.FAILING, State.STALLED, State.OVERRUNNING):
         other = next((finding for finding in own if finding.state == state), worst)
         if other.state != worst.state:
             yield f"Also {summary(other)}."
@@ -116,9 +118,10 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     leases = [lease for lease in status.leases if lease.name in lease_set]
     holders = [(lease.name, holder) for lease in leases for holder in lease.holders]
     yield from (describe_holder(name, holder, now) for name, holder in holders[:_MOST_LISTED])
-    if worst.state in (State.STARVED, State.OVERRUNNING):
+    if worst.state in (State.STARVED, State.STALLED, State.OVERRUNNING):
         ids = dict.fromkeys(holder.origin.task_id for _, holder in holders[:_MOST_LISTED])
         yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
+    yield from islice(progress_sentences(facts, now), _MOST_LISTED)
     if waits:
         yield from _why_it_waits(status, task, leases, now)
     if facts.streak:

@@ -1,6 +1,7 @@
 """A call's own dealings with the store, from its arrival to its end."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from maintenance.conf import config
@@ -10,6 +11,7 @@ from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
 from maintenance.rules.endings import Ending
 from maintenance.rules.jobs import JobKind
+from maintenance.rules.progress import Report
 from maintenance.rules.queue import successor
 from maintenance.rules.records import Result
 from maintenance.rules.spec import Spec
@@ -42,6 +44,14 @@ class Finished(NamedTuple):
     result: str  # as it is on record: `lost` if the hold was no longer ours
     lives_on: bool  # the call is parked, or has been run again
     deferred: Waiting | None = None  # if it stepped aside or deferred itself
+
+
+class Standing(Enum):
+    """What a checkpoint learns about its hold."""
+
+    HELD = auto()
+    CANCELLED = auto()  # and still held
+    LOST = auto()
 
 
 class Rivals(NamedTuple):
@@ -114,9 +124,9 @@ def finish(
             if held and held.in_streak and deferred:
                 streaks.repeat_announcement(decision, held, call.token)
         else:
-            _end_run(tx, held, ending, spec)
-            result, lives_on = ending.result, held in decision.calls
-            if result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED):
+            result = _end_run(tx, held, ending, spec)
+            lives_on = held in decision.calls
+            if result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED, Result.REVOKED):
                 keys = [call.cursor_key] if cursor.exists else []
                 tx.session.delete("maintenance_cursor", "cursor_key", keys)
             elif cursor.unsaved is not None:
@@ -206,15 +216,18 @@ def renew(call: Call) -> bool:
     return database.heartbeat.run(lambda session: _extend(session, call))
 
 
-def checkpoint(call: Call, cursor: str | None) -> bool:
-    """Store the cursor and renew, if the hold is still ours."""
+def checkpoint(call: Call, cursor: str | None, report: Report | None = None) -> Standing:
+    """Store the cursor and the progress, and renew, if the hold is still ours."""
 
-    def write(session: Session) -> bool:
+    def write(session: Session) -> Standing:
+        columns, values = _checkpoint_columns(session.dialect.clock, report)
         with session.transaction():
-            ours = _extend(session, call, f", checkpoint_at = {session.dialect.clock}")
-            if ours and cursor is not None:
+            # Only a hold that is cancelled or lost pays for a second statement, to learn which.
+            if not _extend(session, call, columns, values, " AND cancelled IS NOT TRUE"):
+                return Standing.CANCELLED if _extend(session, call) else Standing.LOST
+            if cursor is not None:
                 _write_cursor(session, call, cursor, session.now())
-        return ours
+        return Standing.HELD
 
     # On SQLite a second connection could not commit while the body iterates over a query.
     return database.main.run(write, borrow=database.django_connection().vendor == "sqlite")
@@ -251,22 +264,39 @@ def _as_run(decision: Decision, arrival: Arrival, seconds: float) -> Call:
     return run
 
 
-def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> None:
-    endings.end_run(tx.decision, call, ending, spec)
-    succeeded = ending.result == Result.SUCCEEDED
+def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> Result:
+    result = endings.end_run(tx.decision, call, ending, spec)
+    succeeded = result == Result.SUCCEEDED
     if succeeded and call.job.kind != JobKind.LEASES:
         schedule_rows.settle(tx.session, tx.decision.now, "job_id", [call.job.id])
     registry.note_run(tx.session, spec, tx.decision.now, succeeded=succeeded)
+    return result
 
 
-def _extend(session: Session, call: Call, also: str = "") -> bool:
+def _checkpoint_columns(clock: str, report: Report | None) -> tuple[str, tuple[object, ...]]:
+    if report is None:
+        return f", checkpoint_at = {clock}", ()
+    # A count that goes back has started again, and so does the rate. MySQL assigns from left to
+    # right, so `done` is set after it has been read.
+    goes_on = "CASE WHEN done <= %s THEN"
+    columns = (
+        f", first_reported_at = {goes_on} first_reported_at ELSE {clock} END"
+        f", first_done = {goes_on} first_done ELSE %s END"
+        f", checkpoint_at = {clock}, reported_at = {clock}, done = %s, total = %s"
+    )
+    return columns, (*[report.done] * 4, report.total)
+
+
+def _extend(
+    session: Session, call: Call, also: str = "", values: tuple[object, ...] = (), only: str = ""
+) -> bool:
     """A hold that renews itself is alive, whatever a restore has suggested."""
     until = f"{session.dialect.clock} + {float(call.options.lease_ttl)}"
     return (
         session.changed(
             f"UPDATE maintenance_call SET held_until = {until}, due_at = {until}, from_backup = %s"
-            f"{also} WHERE id = %s AND token = %s AND stage = '{Stage.RUNNING}'",
-            *(False, call.id, call.token),
+            f"{also} WHERE id = %s AND token = %s AND stage = '{Stage.RUNNING}'{only}",
+            *(False, *values, call.id, call.token),
         )
         > 0
     )

@@ -1,91 +1,93 @@
 """An operator's changes. Each is made and recorded once, in one transaction."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from maintenance.exceptions import StoreUnavailableError
-from maintenance.rules import backlog, endings, job_states, streaks
-from maintenance.rules.calls import Call
+from maintenance.exceptions import OperationError
+from maintenance.rules import backlog, endings, job_states, premises, streaks
+from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
+from maintenance.rules.digests import digest
 from maintenance.rules.limits import storable
-from maintenance.rules.records import EXPIRED, RELEASED, Pause, Scope, StreakEnd
+from maintenance.rules.records import EXPIRED, RELEASED, JobState, Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAITING, Ready, Stage
+from maintenance.wording import duration, plural
 
-from . import alerts, database, restores, schedule_rows
+from . import alerts, database, restores, schedule_rows, sweeping
+from .auditing import Action, Operator, audited
 from .locks import Reach
 from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
 from .session import Session
-from .sweeping import ids_where, in_batches
+from .sweeping import BATCH, in_batches
 from .transactions import Transaction, decide
 
-T = TypeVar("T")
+_UNSTARTED = f"maintenance_call WHERE task = %s AND stage IN ({UNSTARTED_STAGES})"
 REQUEUED = (WAITING | {Stage.STANDBY}) - {Stage.RESTORED}
-
-
-class Operator(NamedTuple):
-    actor: str
-    reason: str
-
-
-class Action(NamedTuple):
-    by: Operator
-    verb: str
-    scope: Scope
-    name: str
 
 
 class ClearedJobs(NamedTuple):
     ids: set[str]
     late: dict[str, str]  # by job id, the name of each schedule that is overdue
     failures_only: bool
+    what: str  # for the record
+
+    def premise(self, states: Iterable[JobState]) -> str:
+        own = (state for state in states if self.failures_only or state.job.id in self.ids)
+        return premises.of_alarms(own, self.late, failures_only=self.failures_only)
 
 
-def _audited(action: Action, change: Callable[[Transaction], tuple[T, str | None]]) -> T:
-    """`change` returns its value and the record's detail, which is None if it changed nothing."""
-    attempts: list[tuple[float, T]] = []
-    row = {"verb": action.verb, "scope": str(action.scope), "name": action.name}
-    row |= {"actor": storable(action.by.actor), "reason": action.by.reason}
+class WaitingWork(NamedTuple):
+    """What `forget` would drop."""
 
-    def event(tx: Transaction) -> T:
-        # An earlier attempt may have committed, and lost only the reply.
-        for done_at, value in attempts:
-            sql = "SELECT 1 FROM maintenance_action WHERE done_at = %s AND verb = %s"
-            if tx.session.select(sql, done_at, action.verb):
-                return value
-        value, detail = change(tx)
-        if detail is not None:
-            now = tx.decision.now
-            tx.session.insert("maintenance_action", [{**row, "done_at": now, "detail": detail}])
-            attempts.append((now, value))
-        return value
+    calls: int
+    #: Of the calls that are no ticks: a tick that replaces its twin is the same work.
+    latest_arrival: float | None
 
-    try:
-        # With every lock, so that no run can start unaware of a pause that has been reported.
-        return decide(event, reach=Reach.EVERYTHING)
-    except StoreUnavailableError:
-        if not attempts:
-            raise
-    # A command's connection is new, so the store has not asked again whether it was done.
-    return decide(event, reach=Reach.EVERYTHING)
+    def premise(self, states: Iterable[JobState]) -> str:
+        return digest(tuple(self), premises.of_alarms(states, (), failures_only=True))
+
+
+class ManualRun(NamedTuple):
+    done_at: float
+    actor: str
 
 
 def record(by: Operator, verb: str, scope: Scope, name: str, detail: str = "") -> None:
-    _audited(Action(by, verb, scope, name), lambda _: (None, detail))
+    audited(Action(by, verb, scope, name), lambda _: (None, detail))
 
 
 def pause(
-    scope: Scope, name: str, seconds: float, by: Operator, detail: str, token: str = ""
+    scope: Scope,
+    name: str,
+    seconds: float,
+    by: Operator,
+    detail: str,
+    token: str = "",
+    *,
+    may_shorten: bool = True,
 ) -> Pause:
     """A plain pause takes the place of an earlier one. One with a `token` stands on its own."""
 
     def change(tx: Transaction) -> tuple[Pause, str]:
         now = tx.decision.now
         new = Pause(str(scope), name, now, now + seconds, by.reason, storable(by.actor), token)
+        replaced = (
+            p for p in tx.decision.pauses if (p.scope, p.name, p.token) == (scope, name, token)
+        )
+        if not may_shorten and (end := max((p.ends_at for p in replaced), default=0)) > new.ends_at:
+            raise OperationError(
+                f"The pause in force has {duration(end - now)} left, and shortening it takes the "
+                "permission to resume. Nothing was done."
+            )
         _end_pauses(tx, scope, name, token)
         tx.session.insert("maintenance_pause", [new._asdict()])
         return new, detail
 
-    return _audited(Action(by, "pause", scope, name), change)
+    return audited(
+        Action(by, "pause", scope, name),
+        change,
+        lambda tx: premises.of_pauses(tx.decision.pauses, scope, name),
+    )
 
 
 def prolong(token: str, seconds: float) -> None:
@@ -109,7 +111,11 @@ def resume(scope: Scope, name: str, by: Operator, token: str | None = None) -> b
         _end_pauses(tx, scope, name, token)
         return True, ""
 
-    return _audited(Action(by, "resume", scope, name), change)
+    return audited(
+        Action(by, "resume", scope, name),
+        change,
+        lambda tx: premises.of_pauses(tx.decision.pauses, scope, name),
+    )
 
 
 def release(lease: str, fence: int, by: Operator) -> Call | None:
@@ -123,53 +129,130 @@ def release(lease: str, fence: int, by: Operator) -> Call | None:
                 return held, f"hold {fence} of {held.task} on {held.hold.host}"
         return None, None
 
-    return _audited(Action(by, "release", Scope.LEASE, lease), change)
+    return audited(Action(by, "release", Scope.LEASE, lease), change, lambda _: str(fence))
 
 
-def waiting_calls(task: str) -> list[str]:
-    """Last first, so that cancelling them in this order grants nothing to the next."""
-    return ids_where(f"task = %s AND stage IN ({UNSTARTED_STAGES}) ORDER BY sequence DESC", task)
+def check_cancellable(call: Call, now: float) -> None:
+    if problem := endings.obstacle_to_cancelling(call, now):
+        raise OperationError(f"Call {call.public_id} of {call.task} {problem} Nothing was done.")
 
 
-def forget(task: str, by: Operator, detail: str) -> None:
-    """Remove what is known of a task, its history aside. A live hold is left to end by itself."""
+def cancel(shown: Call, by: Operator) -> Call:
+    """Drop the call if it is parked, or mark it to stop. Returns it as it was."""
 
-    def change(tx: Transaction) -> tuple[None, str]:
-        decision = tx.decision
-        calls = decision.calls.adopt(tx.reader.where("c.task = %s AND c.stage <> 'dropped'", task))
-        for call in calls:
-            if call.hold_expired(decision.now):
-                call.amend(rerun=False)
-                endings.lose(decision, call, EXPIRED)
-        endings.cancel(decision, [c for c in calls if c in decision.calls], StreakEnd.FORGOTTEN)
-        if streak := decision.streaks.get(task):
-            streaks.end(decision, streak, StreakEnd.FORGOTTEN)
-        decision.clear_job_states(task)
-        tx.session.delete("maintenance_failure", "task", [task])
-        tx.session.delete("maintenance_task", "name", [task])
-        # A schedule that is still on stays watched, since it goes on sending this name.
-        sql = f"DELETE FROM {schedule_rows.TABLE} WHERE task = %s AND row_id IS NULL"
-        tx.session.write(sql, task)
-        schedule_rows.settle(tx.session, decision.now, "task", [task])
-        return None, detail
+    def current(tx: Transaction) -> Call:
+        call = tx.decision.calls.get(shown.id)
+        if call is None or call.stage == Stage.DROPPED:
+            raise OperationError(f"Call {shown.public_id} has just ended. Nothing was done.")
+        return call
 
-    _audited(Action(by, "forget", Scope.TASK, task), change)
+    def change(tx: Transaction) -> tuple[Call, str]:
+        call = current(tx)
+        check_cancellable(call, tx.decision.now)
+        before, job = call.copy(), f" of job {call.job.name}" if call.job.name else ""
+        if call.stage == Stage.RUNNING:
+            call.amend(cancelled=True)
+            return before, f"running call {call.public_id}{job}"
+        endings.cancel(tx.decision, [call], StreakEnd.REVOKED)
+        return before, f"parked call {call.public_id}{job}"
+
+    action = Action(by, "cancel", Scope.TASK, shown.task)
+    return audited(action, change, lambda tx: premises.of_call(current(tx)))
 
 
-def forget_jobs(task: str, jobs: ClearedJobs, by: Operator, what: str) -> int:
+def latest_manual_run(task: str) -> ManualRun | None:
+    return database.main.run(lambda session: _latest_manual_run(session, task))
+
+
+def _latest_manual_run(session: Session, task: str) -> ManualRun | None:
+    sql = "SELECT done_at, actor FROM maintenance_action WHERE verb = 'run' AND name = %s"
+    rows = session.select(f"{sql} ORDER BY done_at DESC LIMIT 1", task)
+    return ManualRun(*rows[0]) if rows else None
+
+
+def run_premise(latest: ManualRun | None, schedules: str) -> str:
+    return digest(latest and latest.done_at, schedules)
+
+
+def record_run(task: str, by: Operator, detail: str, schedules: str) -> None:
+    """`schedules` is a digest of what the task's schedules send."""
+    audited(
+        Action(by, "run", Scope.TASK, task),
+        lambda _: (None, detail),
+        lambda tx: run_premise(_latest_manual_run(tx.session, task), schedules),
+    )
+
+
+def waiting_work(task: str) -> WaitingWork:
+    return database.main.run(lambda session: _waiting_work(session, task))
+
+
+def _waiting_work(session: Session, task: str) -> WaitingWork:
+    latest = f"MAX(CASE WHEN kind <> '{Kind.TICK}' THEN arrived_at END)"
+    return WaitingWork(*session.select(f"SELECT COUNT(*), {latest} FROM {_UNSTARTED}", task)[0])
+
+
+def forget(task: str, by: Operator) -> int:
+    """Remove what is known of a task, its history aside. Returns how many calls it dropped."""
+
+    def change(tx: Transaction) -> tuple[list[str], str]:
+        # Last first, so that cancelling them in this order grants nothing to the next.
+        rows = tx.session.select(f"SELECT id FROM {_UNSTARTED} ORDER BY sequence DESC", task)
+        waiting = [call_id for (call_id,) in rows]
+        if len(waiting) <= BATCH:
+            _forget(tx, task, waiting)
+        return waiting, f"dropped {plural(len(waiting), 'call')}"
+
+    def premise(tx: Transaction) -> str:
+        return _waiting_work(tx.session, task).premise(_job_states(tx, task))
+
+    waiting = audited(Action(by, "forget", Scope.TASK, task), change, premise)
+    if len(waiting) > BATCH:  # too many for one decision; a call that arrives meanwhile stays
+        sweeping.cancel(waiting, StreakEnd.FORGOTTEN)
+        decide(lambda tx: _forget(tx, task, []), reach=Reach.EVERYTHING)
+    return len(waiting)
+
+
+def _forget(tx: Transaction, task: str, call_ids: list[str]) -> None:
+    """A live hold is left to end by itself."""
+    decision = tx.decision
+    calls = decision.calls.adopt(tx.reader.where("c.task = %s AND c.stage <> 'dropped'", task))
+    kept = {call.id for call in calls if call.stage != Stage.RUNNING}.difference(call_ids)
+    for call in calls:
+        if call.hold_expired(decision.now):
+            call.amend(rerun=False)
+            endings.lose(decision, call, EXPIRED)
+    unwanted = [call for call in calls if call in decision.calls and call.id not in kept]
+    endings.cancel(decision, unwanted, StreakEnd.FORGOTTEN)
+    if not kept and (streak := decision.streaks.get(task)):
+        streaks.end(decision, streak, StreakEnd.FORGOTTEN)
+    decision.clear_job_states(task)
+    tx.session.delete("maintenance_failure", "task", [task])
+    tx.session.delete("maintenance_task", "name", [task])
+    # A schedule that is still on stays watched, since it goes on sending this name.
+    tx.session.write(f"DELETE FROM {schedule_rows.TABLE} WHERE task = %s AND row_id IS NULL", task)
+    schedule_rows.settle(tx.session, decision.now, "task", [task])
+
+
+def forget_jobs(task: str, jobs: ClearedJobs, by: Operator) -> int:
     """Clear what is on record against these jobs, and say how many had any. No call is dropped."""
 
     def change(tx: Transaction) -> tuple[int, str | None]:
         cleared = _clear_jobs(tx, task, jobs)
-        return cleared, f"only {what}" if cleared else None
+        return cleared, f"only {jobs.what}" if cleared else None
 
-    return _audited(Action(by, "forget", Scope.TASK, task), change)
+    action = Action(by, "clear", Scope.TASK, task)
+    return audited(action, change, lambda tx: jobs.premise(_job_states(tx, task)))
+
+
+def _job_states(tx: Transaction, task: str) -> list[JobState]:
+    sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
+    return list(map(job_state_from, tx.session.select(sql, task)))
 
 
 def _clear_jobs(tx: Transaction, task: str, jobs: ClearedJobs) -> int:
     decision, cleared = tx.decision, set(jobs.late)
-    sql = f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s"
-    for state in map(job_state_from, tx.session.select(sql, task)):
+    for state in _job_states(tx, task):
         if state.job.id in jobs.ids and job_states.clear(decision, state, jobs.failures_only):
             cleared.add(state.job.id)
     if not jobs.failures_only:
@@ -191,7 +274,7 @@ def mark_restored(by: Operator) -> None:
         restores.quarantine(*tx, sure=True)
         return None, "marked the database as restored"
 
-    _audited(Action(by, "restored", Scope.ALL, ""), change)
+    audited(Action(by, "restored", Scope.ALL, ""), change)
 
 
 def run_restored(call_ids: list[str]) -> None:

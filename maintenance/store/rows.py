@@ -10,18 +10,19 @@ from typing import Any
 from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
+from maintenance.rules.progress import Progress
 from maintenance.rules.records import Clock, JobState, Shares, Streak
 from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
 
 _STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TRANSITIONS}
-_PARTS = ("job", "origin", "nesting", "wait", "wake", "state")
+_PARTS = ("job", "origin", "nesting", "wait", "wake", "state", "progress")
 _OWN_FIELDS = (*(field.name for field in fields(Call) if field.name not in _PARTS), "stage")
 _JOB_FIELDS = tuple(f"job_{name}" for name in Job._fields)
 _CALL_FIELDS = (
     *(*_OWN_FIELDS, *_JOB_FIELDS),
-    *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields),
+    *(*Origin._fields, *Nesting._fields, *Wait._fields, *Wake._fields, *Progress._fields),
     *dict.fromkeys(name for _, names in _STATES.values() for name in names),
 )
 CALL_COLUMNS = ", ".join(f"c.{name}" for name in _CALL_FIELDS)
@@ -55,13 +56,14 @@ _job, _origin, _nesting, _wait, _wake = (
     _picker(names)
     for names in (_JOB_FIELDS, Origin._fields, Nesting._fields, Wait._fields, Wake._fields)
 )
+_progress = _picker(Progress._fields)
 _own_values = attrgetter(*_OWN_FIELDS)
 _state_values = {stage: _picker(names) for stage, (_, names) in _STATES.items()}
 
 
 def call_from(row: Row) -> Call:
     own = dict(zip(_OWN_FIELDS, row, strict=False))
-    stage, wait = own.pop("stage"), _wait(row)
+    stage, wait, progress = own.pop("stage"), _wait(row), _progress(row)
     own["kind"], own["options"] = Kind(own["kind"]), options_from(own["options"])
     own["lease_set"] = names_from(own["lease_set"])
     return Call(
@@ -72,6 +74,7 @@ def call_from(row: Row) -> Call:
         wait=wait[0] and Wait(*wait),
         wake=Wake(*_wake(row)),
         state=_STATES[stage][0](*_state_values[stage](row)),
+        progress=None if progress[0] is None else Progress(*progress),
     )
 
 

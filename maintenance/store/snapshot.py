@@ -1,6 +1,6 @@
 """Reads everything that status needs, in a fixed number of queries and without any lock."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from maintenance.conf import config
@@ -9,7 +9,7 @@ from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from
 from maintenance.rules.records import Pause, Reason, Result
 from maintenance.rules.spec import Spec
-from maintenance.rules.stages import Stage
+from maintenance.rules.stages import CLAIMING, Stage
 from maintenance.rules.states import Facts, Wait
 
 from . import database, restores, write_access
@@ -82,15 +82,7 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
             known.streak.reason, known.streak.blocked_by = Reason.RESTORED.value, ""
         oldest = min(oldest, since)
 
-    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.stage IN ({CLAIMING_STAGES})"
-    claims = []
-    for call in map(call_from, session.select(f"{sql} AND NOT ({held_back})")):
-        if call.stage == Stage.RUNNING:
-            extend_by_heartbeat(session, call)
-            if call.hold_expired(now) and (restored or call.hold.from_backup):
-                continue
-            of(call.task).holds.append(call)
-        claims.append(call)
+    claims = _read_calls(session, of, held_back, restored=restored)
 
     # Most states are of healthy jobs, and those matter only to `stale_after`.
     timed = [name for name, known in facts.items() if known.spec.options.stale_after]
@@ -112,3 +104,25 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     return Snapshot(
         now, facts, claims, [Pause(*row) for row in pauses], write_access.refusal(session)
     )
+
+
+def _read_calls(
+    session: Session, of: Callable[[str], Facts], held_back: str, *, restored: bool
+) -> list[Call]:
+    """Add the holds and the part-done calls to their tasks' facts. Returns the claims."""
+    part_done = f"c.reported_at IS NOT NULL AND c.stage IN ({WAITING_STAGES})"
+    wanted = f"(c.stage IN ({CLAIMING_STAGES}) OR {part_done}) AND NOT ({held_back})"
+    claims = []
+    for call in map(
+        call_from, session.select(f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {wanted}")
+    ):
+        if call.stage == Stage.RUNNING:
+            extend_by_heartbeat(session, call)
+            if call.hold_expired(session.now()) and (restored or call.hold.from_backup):
+                continue
+            of(call.task).holds.append(call)
+        elif call.progress:
+            of(call.task).part_done.append(call)
+        if call.stage in CLAIMING:
+            claims.append(call)
+    return claims

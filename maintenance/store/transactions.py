@@ -1,7 +1,8 @@
 """Runs one decision as one transaction: lock, read, apply the rules, write, then act."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -31,6 +32,18 @@ def _no_adapter(effects: Effects) -> None:
 
 #: Sends a decision's wakes and signals. The app sets it at start-up, as the store knows no broker.
 carry_out: Callable[[Effects], None] = _no_adapter
+_held_back: ContextVar[list[Effects] | None] = ContextVar("maintenance_effects", default=None)
+
+
+@contextmanager
+def effects_held_back() -> Iterator[list[Effects]]:
+    """Collect the effects of the block's decisions, for the caller to carry out."""
+    collected: list[Effects] = []
+    outer = _held_back.set(collected)
+    try:
+        yield collected
+    finally:
+        _held_back.reset(outer)
 
 
 class StoredMessage(NamedTuple):
@@ -87,6 +100,8 @@ def decide(
     outcome = database.main.run(transact)
     if committed:
         committed(outcome.value)
+    if effects_to is None and (collected := _held_back.get()) is not None:
+        effects_to = collected.append
     for effects in (*earlier, outcome.effects):
         if effects.outbox or effects.deferrals:
             (effects_to or carry_out)(effects)

@@ -16,6 +16,7 @@ from maintenance.rules.records import Pause
 from maintenance.rules.schedules import Schedule
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus
+from maintenance.status.progress import describe_progress
 from maintenance.times import exact_time, relative
 from maintenance.values import utc
 
@@ -24,6 +25,7 @@ register.filter(wording.duration)
 register.filter(wording.label)
 register.filter(wording.plural)
 register.filter(wording.printable)
+register.filter("progress", describe_progress)
 register.filter("has_expired", Call.hold_expired)
 
 

@@ -62,7 +62,7 @@ def long_sync(unit_seconds):
         record("unit", number=unit)
         time.sleep(unit_seconds)
         unit += 1
-        hold.checkpoint(unit)
+        hold.checkpoint(unit, done=unit)
     return unit
 
 

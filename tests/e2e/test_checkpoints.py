@@ -45,3 +45,16 @@ def test_backup_behind_an_endless_sync_waits_one_slice_and_one_unit(site):
         lambda: site.witness.events("unit")[-1]["at"] > started["at"], "the sync to resume"
     )
     assert_each_unit_ran_once(site, sync)
+
+
+def test_an_operator_sees_a_run_advance_and_stops_it(site):
+    site.worker()
+    call = site.send("long_sync", [0.05])
+    site.wait_for_event("unit", count=3)
+    assert f"Call {call} is running: " in site.manage("maintenance", "why", "long_sync").stdout
+
+    site.manage("maintenance", "cancel", call)
+
+    site.wait_for_state(call, "REVOKED")
+    assert site.task_status("long_sync")["state"] == "new"
+    assert site.result(site.send("backup")) == "backed up"

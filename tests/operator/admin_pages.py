@@ -29,6 +29,15 @@ def staff(client, *permissions):
     return client
 
 
+def open_form(client, address, **fields):
+    """Open an action's page. The result submits it, as often as it is called."""
+    hidden = dict(
+        re.findall(r'name="(ticket|premise)" value="(.*?)"', client.get(address, follow=True).text)
+    )
+    data = {"reason": "Night Deploy", **hidden, **fields}
+    return lambda: client.post(address, data, follow=True)
+
+
 def words(markup):
     markup = markup if isinstance(markup, str) else markup.text
     markup = markup.replace("<wbr>", "")

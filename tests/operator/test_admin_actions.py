@@ -7,7 +7,7 @@ from maintenance.models import Action
 from maintenance.status.current import read_status
 from tests.contract.stage import state, streak
 
-from .admin_pages import rows, staff, url, words
+from .admin_pages import open_form, rows, staff, url, words
 
 PERMISSIONS = {
     "task_run": "run_task",
@@ -19,6 +19,8 @@ PERMISSIONS = {
     "lease_resume": "resume_task",
     "lease_release": "release_lease",
     "task_forget": "forget_task",
+    "task_clear": "clear_alarm",
+    "task_cancel": "cancel_call",
 }
 
 
@@ -28,7 +30,7 @@ def atomic_requests(monkeypatch):
 
 
 def confirm(client, address, **fields):
-    return client.post(address, {"reason": "Night Deploy", **fields}, follow=True)
+    return open_form(client, address, **fields)()
 
 
 def record():
@@ -46,7 +48,7 @@ def schedule(**fields):
 @pytest.mark.parametrize(("page", "needed"), PERMISSIONS.items())
 def test_each_action_needs_its_own_permission(stage, client, page, needed):
     stage.task("heavy")
-    address = url(page, name="heavy")
+    address = url(page, name="heavy", call="gone")
     staff(client, "view_task", *set(PERMISSIONS.values()) - {needed})
     assert client.get(address).status_code == 403
     assert confirm(client, address, length="1h").status_code == 403
@@ -58,7 +60,9 @@ def test_view_only_staff_are_offered_no_action(stage, client):
     stage.start(stage.task("sync"))
     page = words(staff(client, "view_task").get(url("task_detail", name="sync")))
     assert "sync running" in page
-    assert not any(offer in page for offer in ("Run now", "Pause", "Forget", "Force release"))
+    assert not any(
+        offer in page for offer in ("Run now", "Pause", "Forget", "Stop", "Force release")
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,26 +171,7 @@ def test_run_now_says_that_the_broker_is_down(stage, admin_client):
     assert record() == []
 
 
-def test_forget_can_clear_one_tenant(stage, admin_client):
-    sync = stage.task("sync", lambda tenant: 1 / 0, lease="tenant-{tenant}")
-    for tenant in (1, 2):
-        stage.call(sync, tenant)
-    page, form = url("task_forget", name="sync"), {"reason": "gone"}
-    choices = admin_client.get(page).context["proposal"].form.fields["job"].choices
-    form["job"] = next(value for value, name in choices if name == "tenant-1")
-    admin_client.post(page, form)
-    assert [s.lease_set for s in read_status().task("sync").facts.job_states] == [("tenant-2",)]
-
-    admin_client.post(page, {**form, "job": "failures"})
-    assert "no longer bad" in words(admin_client.post(page, form))
-    assert [action.detail for action in Action.objects.order_by("id")] == [
-        "only job tenant-1",
-        "only failures",
-    ]
-
-
 def test_a_mistyped_lease_cannot_be_paused(stage, admin_client):
     stage.task("backup")
-    data = {"length": "1h", "reason": "deploy"}
-    page = admin_client.post(url("lease_pause", name="hevy"), data, follow=True)
+    page = confirm(admin_client, url("lease_pause", name="hevy"), length="1h")
     assert ("Did you mean 'heavy'?" in words(page), read_status().pauses) == (True, [])

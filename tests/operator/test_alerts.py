@@ -15,7 +15,7 @@ from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.signals import task_alert
 from maintenance.store import database
-from maintenance.store.operations import Operator
+from maintenance.store.auditing import Operator
 from maintenance.sweeper import periodic
 from tests.contract.stage import table_away
 from tests.harness import wait_until

@@ -14,6 +14,7 @@ SUMMARIES = {
     State.STARVED: "starved for 20 min (limit 10 min)",
     State.OVERDUE: "overdue: no tick of `KeyError` arrived, due 20 min ago (limit 10 min)",
     State.FAILING: "failing: its last run raised KeyError 20 min ago",
+    State.STALLED: "stalled: no checkpoint for 20 min (limit 10 min)",
     State.OVERRUNNING: "overrunning for 20 min (limit 10 min)",
     State.PAUSED: "paused, with work waiting for 20 min (limit 10 min)",
     State.RUNNING: "running for 20 min (limit 10 min)",

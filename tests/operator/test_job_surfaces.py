@@ -54,7 +54,7 @@ def test_every_surface_names_the_job_as_text_and_never_its_arguments(stage, admi
     commands = ("status", "status --format json", "why backup", "check", "report")
     texts = [maintenance(*command.split()).out for command in commands]
     pages = [url("task_changelist", q="orders"), url("task_detail", name="backup")]
-    markup = [admin_client.get(page).text for page in (*pages, url("task_forget", name="backup"))]
+    markup = [admin_client.get(page).text for page in (*pages, url("task_clear", name="backup"))]
     for text in (*texts, *map(words, markup), alerts[0].message, alerts[0].job):
         assert "<b>orders</b>" in text
         assert "hunter2" not in text

@@ -10,7 +10,7 @@ from maintenance.operations import deploys
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.store import sweeping
-from maintenance.store.operations import Operator
+from maintenance.store.auditing import Operator
 from tests.harness import wait_until
 
 from .command_tools import maintenance

@@ -15,7 +15,7 @@ from maintenance.models import (
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.store import pruning
-from maintenance.store.operations import Operator
+from maintenance.store.auditing import Operator
 from tests.contract.stage import state
 
 from .watched import now

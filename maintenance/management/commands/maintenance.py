@@ -13,8 +13,10 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
 from maintenance.commands.base import INTERRUPTED, Subcommand
+from maintenance.commands.cancel import Cancel
 from maintenance.commands.check import Check
 from maintenance.commands.forget import Forget
+from maintenance.commands.parked import ShowParked
 from maintenance.commands.pausing import PauseWork, ResumeWork
 from maintenance.commands.release import Release
 from maintenance.commands.report import ShowReport
@@ -30,8 +32,8 @@ from maintenance.values import first_line
 _SUBCOMMANDS = {
     subcommand.name: subcommand
     for subcommand in (
-        ShowStatus, Why, Check, ShowReport, PauseWork, ResumeWork, Release, Forget,
-        Requeue, RestoredCalls, Sweep, Run,
+        ShowStatus, Why, Check, ShowReport, ShowParked, PauseWork, ResumeWork, Cancel, Release,
+        Forget, Requeue, RestoredCalls, Sweep, Run,
     )
 }  # fmt: skip
 _BROKEN_PIPE = 141

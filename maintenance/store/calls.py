@@ -1,0 +1,41 @@
+"""Looks up single calls for operators. It takes no lock."""
+
+from collections.abc import Collection
+
+from maintenance.rules.calls import Call
+from maintenance.rules.stages import Stage
+
+from . import database
+from .rows import CALL_COLUMNS, UNSTARTED_STAGES, call_from
+from .session import marks
+
+#: The place of an expired tick is no call.
+_PARKED = f"c.task = %s AND c.stage IN ({UNSTARTED_STAGES}) AND c.stage <> '{Stage.EXPIRED}'"
+
+
+def find(wanted: str) -> list[Call]:
+    """The calls with this id of ours, or else of Celery's, which a call and its retry share."""
+    alive = f"c.stage NOT IN ('{Stage.DROPPED}', '{Stage.EXPIRED}')"
+    return _where(f"c.id = %s AND {alive}", wanted) or _where(f"c.task_id = %s AND {alive}", wanted)
+
+
+def parked(task: str, job_ids: Collection[str] | None, start: int, count: int) -> list[Call]:
+    """Oldest first. With no `job_ids`, those of every job."""
+    order = f"ORDER BY c.arrived_at, c.id LIMIT {count:d} OFFSET {start:d}"
+    return _where(f"{_of_jobs(job_ids)} {order}", task, *job_ids or ())
+
+
+def count_parked(task: str, job_ids: Collection[str] | None) -> int:
+    sql = f"SELECT COUNT(*) FROM maintenance_call c WHERE {_of_jobs(job_ids)}"
+    return int(database.status.run(lambda s: s.select(sql, task, *job_ids or ()))[0][0])
+
+
+def _of_jobs(job_ids: Collection[str] | None) -> str:
+    if job_ids is None:
+        return _PARKED
+    return f"{_PARKED} AND c.job_id IN ({marks(job_ids) or 'NULL'})"
+
+
+def _where(condition: str, *params: object) -> list[Call]:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {condition}"
+    return list(map(call_from, database.status.run(lambda session: session.select(sql, *params))))

@@ -1,0 +1,252 @@
+"""Seeing how far a long run has come, and stopping it."""
+
+import json
+from decimal import Decimal
+
+import pytest
+from celery import signals
+from django.db import transaction
+
+from maintenance import current_hold, hold
+from maintenance.exceptions import CancelledError, Defer
+from maintenance.metrics import _Gauges
+from maintenance.models import Action, Cursor, Run
+from maintenance.operations import actions
+from maintenance.rules.records import Scope
+from maintenance.status.current import read_status
+from maintenance.store.session import Session
+from tests.contract.stage import LONG_TTL, state, streak
+
+from .admin_pages import rows, url, words
+from .command_tools import maintenance
+
+OPS = actions.operator("ops")
+
+
+@pytest.fixture
+def revoked():
+    ids = []
+
+    def note(request, **_):
+        ids.append(request.id)
+
+    signals.task_revoked.connect(note)
+    yield ids
+    signals.task_revoked.disconnect(note)
+
+
+def cancel_self():
+    return maintenance("cancel", current_hold()._call.public_id)
+
+
+def results():
+    return list(Run.objects.order_by("id").values_list("result", flat=True))
+
+
+def test_progress_shows_on_every_surface(stage, admin_client):
+    held = stage.start(stage.task("sync"))
+    held.hold.checkpoint(1, done=100, total=1000)
+    stage.pass_time(3000)
+    held.hold.checkpoint(2, done=Decimal(400), total=1000)
+
+    pages = [url("task_detail", name="sync"), url("lease_detail", name="heavy")]
+    shown = [maintenance("why", "sync").out, maintenance("status").out]
+    for text in (*shown, *(words(admin_client.get(page)) for page in pages)):
+        assert "40% (400 of 1,000), " in text
+        assert "/min, expected to end in" in text
+    (lease,) = json.loads(maintenance("status", "--format=json").out)["leases"]
+    assert lease["holders"][0]["progress"]["percent"] == 40
+    status = read_status()
+    gauges = {
+        g.name.removeprefix("maintenance_task_"): g.samples for g in _Gauges(status).collect()
+    }
+    assert [(s.labels, s.value) for s in gauges["progress_ratio"]] == [({"task": "sync"}, 0.4)]
+    assert gauges["progress_per_second"][0].value == pytest.approx(0.1, rel=0.02)
+    left = gauges["expected_end_timestamp_seconds"][0].value - status.now
+    assert left == pytest.approx(6000, rel=0.02)
+
+
+def test_progress_and_rate_carry_across_a_yield(stage):
+    seen = []
+
+    def body():
+        if current_hold().cursor is None:
+            actions.pause(Scope.ALL, "", 1000, OPS)
+            current_hold().checkpoint(1, done=10, total=100)
+        current_hold().checkpoint(2, done=20, total=100)
+        seen.append(read_status().task("sync").facts.holds[0].progress)
+        current_hold().checkpoint(3, done=5)
+        seen.append(read_status().task("sync").facts.holds[0].progress)
+
+    stage.call(stage.task("sync", body))
+    assert "is parked: 10% (10 of 100)" in maintenance("why", "sync").out
+    stage.pass_time(1001)
+    stage.work()
+    assert seen[0].rate == pytest.approx(0.01, rel=0.05)
+    assert (seen[1].first_done, seen[1].rate, seen[1].percent) == (5, None, None)
+
+
+def test_progress_costs_no_statement(stage, monkeypatch):
+    held, sent, send = stage.start(stage.task("sync")), [], Session._send
+
+    def counting(session, cursor, queued):
+        # The heartbeat's renewals are not the checkpoint's.
+        sent.extend(s for s in queued if "checkpoint_at" in s.sql or "held_until" not in s.sql)
+        return send(session, cursor, queued)
+
+    monkeypatch.setattr(Session, "_send", counting)
+    held.hold.checkpoint(0)
+    start = len(sent)
+    held.hold.checkpoint(1)
+    plain = len(sent) - start
+    held.hold.checkpoint(2, done=1, total=2)
+    assert len(sent) - start == 2 * plain
+
+
+@pytest.mark.parametrize(
+    ("given", "error"),
+    [
+        ({"total": 5}, "`total` without `done`"),
+        ({"done": "secret"}, "`done` must be a number, not str"),
+        ({"done": True}, "must be a number"),
+        ({"done": -1}, "`done` must be from 0"),
+        ({"done": float("nan")}, "`done` must be from 0"),
+        ({"done": 1, "total": float("inf")}, "`total` must be from 0"),
+        ({"done": 10**400}, "`done` must be from 0"),
+        ({"done": 6, "total": 5}, "more than total=5"),
+    ],
+)
+def test_nonsensical_progress_is_refused(stage, given, error):
+    with hold("heavy") as held, pytest.raises((TypeError, ValueError), match=error):
+        held.checkpoint(1, **given)
+
+
+def test_nothing_to_do_is_all_done(stage):
+    with hold("heavy", name="job") as held:
+        held.checkpoint(done=0, total=0)
+        assert "100% (0 of 0)" in maintenance("why", "job").out
+
+
+def test_a_holder_without_checkpoints_is_stalled_until_its_next(stage):
+    held = stage.start(stage.task("sync", stall_after=600))
+    stage.pass_time(500)
+    assert state("sync") == "running"
+    stage.pass_time(200)
+    assert (state("sync"), maintenance("check").code) == ("stalled", 2)
+    assert "stalled: no checkpoint for" in maintenance("why", "sync").out
+    held.hold.checkpoint()
+    assert state("sync") == "running"
+
+
+def test_a_block_within_a_run_is_not_stalled_while_it_checkpoints(stage):
+    with (
+        hold("heavy", name="outer", lease_ttl=LONG_TTL),
+        hold("io", name="inner", stall_after=600, lease_ttl=LONG_TTL) as inner,
+    ):
+        stage.pass_time(700)
+        assert state("inner") == "stalled"
+        inner.checkpoint(1)
+        assert state("inner") == "running"
+
+
+def test_a_cancelled_run_stops_at_its_checkpoint(stage, revoked):
+    reached = []
+
+    def body():
+        current_hold().checkpoint(1)
+        reached.append(cancel_self().out)
+        reached.append(maintenance("why", "sync").out)
+        try:
+            with hold("io", name="inner") as inner:
+                inner.checkpoint(2)
+        except Exception:
+            reached.append("swallowed")
+        reached.append("too far")
+
+    call = stage.call(stage.task("sync", body))
+    assert (len(reached), call.state, revoked) == (2, "REVOKED", [call.id])
+    assert "to stop at its next checkpoint" in reached[0]
+    assert "cancelled: it stops" in reached[1]
+    assert (state("sync"), results(), Cursor.objects.count()) == ("new", ["revoked"] * 2, 0)
+    assert Action.objects.get().detail == f"running call {call.id}"
+
+
+def test_a_cancelled_run_that_had_waited_ends_its_streak(stage, revoked):
+    first = stage.start(stage.task("backup"))
+    call = stage.call(stage.task("sync", lambda: (cancel_self(), current_hold().checkpoint())))
+    first.end()
+    stage.work()
+    stage.pass_time(60)
+    assert (call.state, revoked, streak("sync")) == ("REVOKED", [call.id], None)
+
+
+def test_a_cancelled_run_is_not_parked_again(stage, revoked):
+    def body():
+        cancel_self()
+        raise Defer("later", 1)
+
+    call = stage.call(stage.task("sync", body))
+    stage.pass_time(60)
+    stage.work()
+    assert (call.state, revoked, stage.runs) == ("REVOKED", [call.id], ["sync"])
+
+
+def test_checkpoints_that_are_all_inside_atomic_still_stop_the_run(stage):
+    committed = []
+
+    def body():
+        cancel_self()
+        for unit in range(5):
+            with transaction.atomic():
+                current_hold().checkpoint(unit)
+            committed.append(unit)
+
+    assert (stage.call(stage.task("sync", body)).state, committed) == ("REVOKED", [0])
+
+
+def test_a_run_that_ends_before_a_checkpoint_keeps_its_result(stage, revoked):
+    call = stage.call(stage.task("sync", lambda: cancel_self().out))
+    assert "may run to its end" in call.result
+    assert (call.state, revoked) == ("SUCCESS", [])
+
+
+@pytest.mark.parametrize("how", ["block", "direct"])
+def test_an_inline_run_can_be_cancelled_once_it_has_made_a_checkpoint(stage, how):
+    def body():
+        assert "has made no checkpoint" in cancel_self().error
+        current_hold().checkpoint(1)
+        assert cancel_self().code == 0
+        current_hold().checkpoint(2)
+
+    with pytest.raises(CancelledError):
+        (stage.task("sync", body) if how == "direct" else hold("heavy", name="sync")(body))()
+    assert (results(), state("sync")) == (["revoked"], "new")
+
+
+def test_one_parked_call_of_a_job_is_listed_and_cancelled(stage, admin_client, revoked):
+    actions.pause(Scope.ALL, "", 600, OPS)
+    sync = stage.task("sync", lambda tenant, password: None, key="tenant-{tenant}")
+    first, second, other = (stage.call(sync, tenant, "hunter2") for tenant in (1, 1, 17))
+    page = admin_client.get(url("task_parked", name="sync", job="tenant-1"))
+    listed = maintenance("parked", "sync", "--job", "tenant-1").out
+    for lines in (listed.splitlines()[1:], rows(page, "parked")):
+        assert {line.split()[0] for line in lines} == {first.id, second.id}
+    assert "hunter2" not in page.text + listed
+    assert "2 more calls" in maintenance("parked", "sync", "--limit=1").out
+
+    assert "Dropped the parked call" in maintenance("cancel", first.id).out
+    assert "No running or parked call" in maintenance("cancel", first.id).error
+    stage.pass_time(601)
+    stage.work()
+    assert [call.state for call in (first, second, other)] == ["REVOKED", "SUCCESS", "SUCCESS"]
+    assert revoked == [first.id]
+
+
+def test_the_page_of_parked_calls_is_paged(stage, admin_client, monkeypatch):
+    monkeypatch.setattr("maintenance.admin.TaskAdmin.list_per_page", 2)
+    actions.pause(Scope.ALL, "", 600, OPS)
+    sync = stage.task("sync")
+    ids = {stage.call(sync).id for _ in range(3)}
+    pages = [rows(admin_client.get(url("task_parked", name="sync", p=p)), "parked") for p in (1, 2)]
+    assert [len(page) for page in pages] == [2, 1]
+    assert {row.split()[0] for page in pages for row in page} == ids
