@@ -12,7 +12,7 @@ from maintenance.rules.digests import digest
 from maintenance.rules.limits import PARKED_CALL_BYTES, LimitError, storable
 from maintenance.store.transactions import StoredMessage
 
-from . import messages, routing
+from . import companions, messages, routing
 from .messages import BOUNCE_HEADER, DEATH_HEADERS, OUR_HEADERS, WAKE_HEADER, Message
 
 TICK_HEADER = "celery_beat_task"
@@ -31,6 +31,7 @@ class _Properties(dict[str, Any]):
     """Carries the raw message from the consumer to the pool, where no other code sees it."""
 
     raw: tuple[bytes | str, str, str, dict[str, Any], str]
+    accompanied: tuple[str, ...]
 
 
 def pass_on_message(request: Any) -> None:
@@ -42,7 +43,16 @@ def pass_on_message(request: Any) -> None:
         *(message.body, message.content_type, message.content_encoding, message.headers),
         request.hostname if announced and request.task.send_events else "",
     )
+    properties.accompanied = tuple(companions.accompanied.get(request.task.app, ()))
     request.request_dict["properties"] = properties
+
+
+def hide_companion(request: Any) -> None:
+    """Also for a task that is no longer guarded, whose retry would be sent to the companion."""
+    route = request.delivery_info
+    if (route.get("routing_key") or "").endswith(companions.SUFFIX):
+        original = messages.original_in(request.message.headers or {})
+        route.update(zip(("exchange", "routing_key"), original.get("route", ()), strict=False))
 
 
 def woken_call(message: Any) -> str:
@@ -60,6 +70,7 @@ class IncomingMessage:
     def __init__(self, task: Any, request: dict[str, Any]) -> None:
         self._task, self.request = task, request
         body, content_type, encoding, received, announced_by = request["properties"].raw
+        self._accompanied = request["properties"].accompanied
         headers = {k: v for k, v in received.items() if k not in OUR_HEADERS}
         properties = request["properties"] = dict(request["properties"])
         self._message_id = properties.get("message_id")
@@ -189,7 +200,10 @@ class IncomingMessage:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() if moment else None
 
     def stored(self) -> StoredMessage:
-        stored = self.message.stored()
+        queue = self.queue if self.queue in self._accompanied else ""
+        if queue and not companions.suits(self._task, routing.driver_of(self._task.app)):
+            queue = ""
+        stored = self.message._replace(accompanied=queue).stored()
         if (size := len(stored.body) + len(stored.metadata)) > PARKED_CALL_BYTES:
             raise LimitError(
                 f"{self._task.name} cannot be deferred: the call has {size:,} bytes, "

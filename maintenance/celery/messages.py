@@ -10,7 +10,7 @@ from kombu.utils import json
 
 from maintenance.store.transactions import StoredMessage
 
-from . import routing
+from . import companions, routing
 from .internals import CELERY_HEADERS
 
 #: "<call id>@<time sent>".
@@ -48,6 +48,8 @@ class Message(NamedTuple):
     routing_key: str
     #: The worker that received it, if that one told monitors such as Flower.
     announced_by: str = ""
+    #: Its queue, if that worker consumed the queue's companion too. It is then sent there.
+    accompanied: str = ""
 
     def stored(self) -> StoredMessage:
         metadata = {name: getattr(self, name) for name in self._fields[3:]}
@@ -57,7 +59,7 @@ class Message(NamedTuple):
     @classmethod
     def of(cls, stored: StoredMessage) -> "Message":
         metadata = json.loads(stored.metadata)
-        known = {name: metadata[name] for name in cls._fields[3:]}
+        known = {name: metadata[name] for name in cls._fields[3:] if name in metadata}
         return cls(stored.body, stored.content_type, stored.content_encoding, **known)
 
 
@@ -124,7 +126,23 @@ def send_again(app: Celery, message: Message, stamps: dict[str, str], delay: flo
         headers=headers, properties=properties, exchange=exchange, routing_key=routing_key
     )
     with app.producer_or_acquire() as producer:
-        publish(app, producer, again)
+        if message.accompanied:
+            _publish_to_companion(app, producer, again)
+        else:
+            publish(app, producer, again)
+
+
+def _publish_to_companion(app: Celery, producer: Any, message: Message) -> None:
+    driver = routing.driver_of(app)
+    if driver == "redis":
+        with companions.diverted(producer.channel, message.accompanied):
+            publish(app, producer, message)
+        return
+    if driver == "amqp":
+        # It is not declared here, so that RabbitMQ drops the wake once no worker is left.
+        companion = companions.name_for(message.accompanied)
+        message = message._replace(exchange="", routing_key=companion)
+    publish(app, producer, message)
 
 
 def original_in(headers: dict[str, Any]) -> Any:

@@ -19,11 +19,11 @@ from maintenance.outcomes import DeferralOutcome, announce
 from maintenance.rules.calls import Call
 from maintenance.rules.decision import Effects
 from maintenance.rules.records import Reason
-from maintenance.rules.stages import Dropped
+from maintenance.rules.stages import Dropped, Granted
 from maintenance.store import outbox
 from maintenance.store.transactions import StoredMessage
 
-from . import apps, format_1, messages, revocation
+from . import apps, companions, format_1, internals, messages, revocation, routing
 from .messages import WAKE_HEADER, Message
 from .revocation import Revocation
 
@@ -64,6 +64,14 @@ def message_of(app: Celery, call: Call, stored: StoredMessage) -> Message:
     return message
 
 
+def _goes_ahead(app: Celery, call: Call) -> bool:
+    """Only a grant's first wake. An unclaimed one must show in the queue that autoscalers watch."""
+    first = isinstance(call.state, Granted) and call.wake.wakes == 1
+    # A deploy may have changed the task since its call was parked.
+    task = internals.registered_tasks(app).get(call.task)
+    return first and companions.suits(task, routing.driver_of(app))
+
+
 def _deliver(
     calls: list[Call], now: float, unreachable: set[str], effects_to: Callable[[Effects], object]
 ) -> None:
@@ -87,6 +95,8 @@ def _deliver(
                 ended.store_state()
                 dropped.append((call, ended))
             elif message:
+                if message.accompanied and not _goes_ahead(app, call):
+                    message = message._replace(accompanied="")
                 messages.send_again(app, message, {WAKE_HEADER: f"{call.id}@{now}"})
             else:
                 undecodable.append(call.id)

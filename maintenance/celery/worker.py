@@ -14,9 +14,10 @@ from maintenance.runtime.hold import active, chain
 from maintenance.store import database
 
 from . import apps, internals, messages, pool
+from .consuming import Companions
 from .discovery import guarded_in
 from .guard import guard_of
-from .incoming import SCHEDULE_HEADER, TICK_HEADER, pass_on_message, woken_call
+from .incoming import SCHEDULE_HEADER, TICK_HEADER, hide_companion, pass_on_message, woken_call
 from .task import LeasedTask
 
 
@@ -121,6 +122,7 @@ def connect(sweeper_class: type[Sweeper]) -> None:
 
 def _add_step(sender: Any, **_: Any) -> None:
     sender.app.steps["worker"].add(Leases)
+    sender.app.steps["consumer"].add(Companions)
 
 
 def _keep_connection(**_: Any) -> None:
@@ -128,6 +130,7 @@ def _keep_connection(**_: Any) -> None:
 
 
 def _on_received(request: Any, **_: Any) -> None:
+    hide_companion(request)
     if isinstance(request.task, LeasedTask):
         pass_on_message(request)
 

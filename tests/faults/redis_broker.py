@@ -2,15 +2,18 @@
 
 import json
 import time
+from itertools import chain
 
 import kombu
 import psutil
 
+from tests.harness.brokers import COMPANION_SUFFIX
+
 
 def queued(redis, site, queue="default"):
-    """How many messages wait for a worker."""
+    """How many messages wait for a worker, in the queue and in its companion."""
     with redis.client() as client:
-        return client.llen(_key(site, queue))
+        return sum(map(client.llen, _lists(site, queue)))
 
 
 def unacknowledged(redis, site):
@@ -30,8 +33,11 @@ def redeliver(redis, site):
 def flush(redis, site):
     """Empty the broker. Returns the id and retry count of each message that this destroyed."""
     with redis.client() as client:
-        looks = client.pipeline().lrange(_key(site, "default"), 0, -1).hvals(_unacked_key(site))
-        waiting, taken, _ = looks.flushdb().execute()
+        looks = client.pipeline()
+        for key in _lists(site, "default"):
+            looks.lrange(key, 0, -1)
+        *lists, taken, _ = looks.hvals(_unacked_key(site)).flushdb().execute()
+    waiting = chain.from_iterable(lists)
     messages = [*map(json.loads, waiting), *(json.loads(entry)[0] for entry in taken)]
     return [(message["headers"]["id"], message["headers"]["retries"]) for message in messages]
 
@@ -51,9 +57,13 @@ def wait_until_empty(redis, site, queue="default"):
 
 
 def next_message(redis, site, queue):
-    """Return the message at the head of a queue that no worker reads."""
+    """Return the message at the head of a queue that no worker reads, or of its companion."""
+
+    def head():
+        return next(filter(None, (client.lindex(key, -1) for key in _lists(site, queue))), None)
+
     with redis.client() as client:
-        return site.wait_until(lambda: client.lindex(_key(site, queue), -1), "a message")
+        return site.wait_until(head, "a message")
 
 
 def put(redis, site, message, queue):
@@ -63,6 +73,12 @@ def put(redis, site, message, queue):
 
 def _unacked_key(site):
     return f"{site.broker.prefix}:unacked"
+
+
+def _lists(site, queue):
+    """kombu keeps a list for each step of priority."""
+    key = _key(site, queue)
+    return [key + COMPANION_SUFFIX, key, *(f"{key}\x06\x16{step}" for step in (3, 6, 9))]
 
 
 def _key(site, queue):

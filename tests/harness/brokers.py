@@ -7,6 +7,8 @@ import redis
 
 from project import filesystem_broker
 
+COMPANION_SUFFIX = ".maintenance-wakes"
+
 
 def new_broker(url, directory):
     kinds = {"amqp": RabbitMQBroker, "filesystem": FilesystemBroker, "redis": RedisBroker}
@@ -54,6 +56,11 @@ class RedisBroker(Broker):
             "CELERY_RESULT_BACKEND_TRANSPORT_OPTIONS": options,
         }
 
+    def length(self, name):
+        """How many messages of the first priority wait in the queue with this private name."""
+        with redis.Redis.from_url(self.url) as client:
+            return client.llen(f"{self.prefix}:{name}")
+
     def clean_up(self):
         with redis.Redis.from_url(self.url) as client:
             if keys := list(client.scan_iter(f"{self.prefix}:*", count=1000)):
@@ -61,6 +68,10 @@ class RedisBroker(Broker):
 
 
 class RabbitMQBroker(Broker):
+    def length(self, name):
+        with kombu.Connection(self.url) as connection:
+            return connection.channel().queue_declare(name, passive=True).message_count
+
     def clean_up(self):
         exchanges = [
             f"{self.prefix}.pidbox",
@@ -71,5 +82,6 @@ class RabbitMQBroker(Broker):
             channel = connection.channel()
             for queue in self.queues:
                 channel.queue_delete(queue)
+                channel.queue_delete(queue + COMPANION_SUFFIX)
             for exchange in [*self.queues, *exchanges]:
                 channel.exchange_delete(exchange)

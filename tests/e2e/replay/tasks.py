@@ -124,6 +124,18 @@ def job(self, x=1):
     record("start", x=x, headers=shown(self.request.headers))
 
 
+@shared_task(name="filler")
+def filler(gate):
+    record("start")
+    wait_for_gate(gate)
+
+
+@guarded(acks_late=True)
+def late(self, gate):
+    record("start")
+    wait_for_gate(gate)
+
+
 @guarded(merge=True)
 def merging(self, x=1):
     record("start")
