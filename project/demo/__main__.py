@@ -47,7 +47,7 @@ def run(preferred_port: int) -> None:
     username, password = stage.create_login()
     port = free_port(preferred_port)
     with Services(logs=settings.DATA_DIR) as services:
-        services.start("worker", [*CELERY, "worker", "--concurrency=3", "--loglevel=INFO"])
+        services.start("worker", [*CELERY, "worker", "--concurrency=4", "--loglevel=INFO"])
         services.start(
             "admin", ["-m", "django", "runserver", "--noreload", "--insecure", f"{HOST}:{port}"]
         )
@@ -55,7 +55,7 @@ def run(preferred_port: int) -> None:
         services.wait_for_log("admin", "Starting ")
         stage.schedule_jobs()
         services.start("beat", [*CELERY, "beat", "--loglevel=INFO"])
-        narration.welcome(f"http://{HOST}:{port}/admin/", username, password)
+        narration.welcome(f"http://{HOST}:{port}/admin/", username, password, services.pid("beat"))
         narration.follow(services)
 
 

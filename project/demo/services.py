@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
@@ -50,9 +51,15 @@ class Services:
     def log_path(self, name: str) -> Path:
         return self._logs / f"{name}.log"
 
-    def check(self) -> None:
+    def pid(self, name: str) -> int:
+        return self._processes[name].pid
+
+    def has_exited(self, name: str) -> bool:
+        return self._processes[name].poll() is not None
+
+    def check(self, optional: Collection[str] = ()) -> None:
         for name, process in self._processes.items():
-            if process.poll() is not None:
+            if name not in optional and self.has_exited(name):
                 log = self.log_path(name).read_text()
                 raise ServiceExited(f"{log[-3000:]}\nThe {name} exited with {process.returncode}.")
 

@@ -1,6 +1,7 @@
 """The data that the demo starts from."""
 
 import itertools
+import json
 import secrets
 import shutil
 from datetime import timedelta
@@ -12,6 +13,7 @@ from django.utils import timezone
 from django_celery_beat.models import IntervalSchedule, PeriodicTask
 
 from project.shop.models import Product
+from project.shop.tasks import INVOICES
 
 MATERIALS = ["Bamboo", "Copper", "Enamel", "Glass", "Oak", "Slate", "Steel", "Walnut"]
 WARES = ["bowl", "jug", "ladle", "platter", "tray"]
@@ -45,10 +47,20 @@ def create_login() -> tuple[str, str]:
 
 def schedule_jobs() -> None:
     for task, (period, delay) in SCHEDULE.items():
-        interval, _ = IntervalSchedule.objects.get_or_create(
-            every=period, period=IntervalSchedule.SECONDS
-        )
-        last_run_at = timezone.now() + timedelta(seconds=delay - period)
-        PeriodicTask.objects.update_or_create(
-            name=task, defaults={"task": task, "interval": interval, "last_run_at": last_run_at}
-        )
+        schedule(task, task, period, delay)
+    for delay, tenant in enumerate(INVOICES):
+        schedule(f"invoice {tenant}", "invoice", 120, delay, tenant)
+
+
+def schedule(name: str, task: str, period: int, delay: int, *args: str) -> None:
+    interval, _ = IntervalSchedule.objects.get_or_create(
+        every=period, period=IntervalSchedule.SECONDS
+    )
+    last_run_at = timezone.now() + timedelta(seconds=delay - period)
+    fields = {
+        "task": task,
+        "args": json.dumps(args),
+        "interval": interval,
+        "last_run_at": last_run_at,
+    }
+    PeriodicTask.objects.update_or_create(name=name, defaults=fields)

@@ -17,6 +17,7 @@ from project.shop.models import Product, Sale
 logger = logging.getLogger(__name__)
 
 TILLS = 10
+INVOICES = {"acme": 240, "globex": 60, "initech": 40}  # by tenant
 KEEP_SALES = timedelta(minutes=5)
 
 
@@ -65,6 +66,20 @@ def reindex() -> None:
         time.sleep(0.12)
         hold.checkpoint(product.pk)
     logger.info("shop: reindex finished")
+
+
+@shared_task(
+    base=LeasedTask, name="invoice", lease="billing", max_wait=120, time_slice=10, stall_after=15
+)
+def invoice(tenant: str) -> None:
+    """Send a tenant's invoices. Each tenant's schedule is a job, and they take turns."""
+    hold, total = current_hold(), INVOICES[tenant]
+    for sent in range((hold.cursor or 0) + 1, total + 1):
+        time.sleep(0.25)
+        hold.checkpoint(sent, done=sent, total=total)
+    if tenant == "initech":  # one failing job among healthy ones
+        hold.fail("the billing address is missing")
+    logger.info("shop: invoice went through %d invoices", total)
 
 
 def read_till(products: list[Product]) -> list[Sale]:

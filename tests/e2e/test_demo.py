@@ -92,6 +92,15 @@ def test_demo_replays_the_incident_and_ctrl_c_leaves_nothing(demo, tmp_path):
 
     processes = demo.children()
     assert len(processes) >= 4  # The demo itself, beat, the worker and the admin.
+    os.kill(int(re.search(r"stop beat: kill (\d+)", demo.log)[1]), signal.SIGTERM)
+    demo.wait_for_log("Beat has stopped")
+    with browser:
+        page = f"{index.url}maintenance/task/detail/?name=invoice"
+        wait_until(
+            lambda: re.search(r"\d+% \(\d+ of \d+\)", browser.get(page).text),
+            "a tenant's progress to show",
+            explain=demo.describe,
+        )
     demo.signal_group(signal.SIGINT)
     demo.wait()
     assert list(filter(is_alive, processes)) == []
