@@ -16,6 +16,7 @@ from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.testing import busy
+from tests.operator.command_tools import maintenance
 
 from .stage import streak
 
@@ -27,7 +28,7 @@ EXAMPLES = {
 }
 STAND_INS = (
     "dump_database sync write_export combine rebuild_index send_digest rebuild_cache replica_lag "
-    "build_report run_migrations index vacuum_tables"
+    "build_report run_migrations index vacuum_tables archive render"
 )
 
 
@@ -101,6 +102,25 @@ def test_slots_and_lists(stage, example):
         assert [result.state for result in waiting] == ["DEFERRED"] * 2
     stage.work()
     assert [result.state for result in waiting] == ["SUCCESS"] * 2
+
+
+def test_jobs(stage, example):
+    example.run("Many jobs under one task name").render.side_effect = lambda name: name != "sales"
+    for report in ("sales", "stock"):
+        assert stage.call(example.run_report, report).state == "SUCCESS"
+    assert maintenance("check").code == 2
+    assert maintenance("forget", "run_report", "--job", "sales").code == 0
+    assert maintenance("check").code == 0
+
+
+def test_progress(stage, example):
+    example.run("Show progress, and notice a hang")
+    for name in "abcd":
+        Group.objects.create(name=name)
+    seen = []
+    example.archive.side_effect = lambda _: seen.append(maintenance("why", "archive_tenants").out)
+    assert stage.call(example.archive_tenants).state == "SUCCESS"
+    assert "75%" in seen[-1]
 
 
 def test_a_window(stage, example):

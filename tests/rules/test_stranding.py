@@ -107,6 +107,7 @@ class Story(World):
     def drain(self):
         for seconds in (1, 10, 110, 400, 2000, 4000, 4000):
             self.let_pass(seconds)
+            self.do_look()
             self.advance(0)
             while self.wakes or self.living():
                 self.deliver_all()
