@@ -17,7 +17,7 @@ from maintenance.rules.limits import CURSOR_BYTES, LimitError, storable
 from maintenance.rules.progress import Report, checked_report
 from maintenance.rules.records import REPORTED
 from maintenance.store import database, holds
-from maintenance.store.holds import Standing
+from maintenance.store.holds import HoldStatus
 
 from .heartbeat import TAKEN, Renewal
 
@@ -115,12 +115,12 @@ class Hold:
         asked_at = time.monotonic()
         # During an outage the work goes on, and a later checkpoint or the run's end stores it.
         with suppress(StoreUnavailableError):
-            standing = holds.checkpoint(self._call, self._cursor if self._unsaved else None, report)
-            if standing == Standing.LOST:
+            status = holds.checkpoint(self._call, self._cursor if self._unsaved else None, report)
+            if status == HoldStatus.LOST:
                 self._renewal.lose(TAKEN)
             else:
                 self._renewal.renewed(asked_at)
-                self._unsaved, self._cancelled = False, standing == Standing.CANCELLED
+                self._unsaved, self._cancelled = False, status == HoldStatus.CANCELLED
 
     def _catch_up_in_test(self) -> None:
         """A test case never commits, so stand in for it once the body's own block has ended."""

@@ -46,7 +46,7 @@ class Finished(NamedTuple):
     deferred: Waiting | None = None  # if it stepped aside or deferred itself
 
 
-class Standing(Enum):
+class HoldStatus(Enum):
     """What a checkpoint learns about its hold."""
 
     HELD = auto()
@@ -216,18 +216,18 @@ def renew(call: Call) -> bool:
     return database.heartbeat.run(lambda session: _extend(session, call))
 
 
-def checkpoint(call: Call, cursor: str | None, report: Report | None = None) -> Standing:
+def checkpoint(call: Call, cursor: str | None, report: Report | None = None) -> HoldStatus:
     """Store the cursor and the progress, and renew, if the hold is still ours."""
 
-    def write(session: Session) -> Standing:
+    def write(session: Session) -> HoldStatus:
         columns, values = _checkpoint_columns(session.dialect.clock, report)
         with session.transaction():
             # Only a hold that is cancelled or lost pays for a second statement, to learn which.
             if not _extend(session, call, columns, values, " AND cancelled IS NOT TRUE"):
-                return Standing.CANCELLED if _extend(session, call) else Standing.LOST
+                return HoldStatus.CANCELLED if _extend(session, call) else HoldStatus.LOST
             if cursor is not None:
                 _write_cursor(session, call, cursor, session.now())
-        return Standing.HELD
+        return HoldStatus.HELD
 
     # On SQLite a second connection could not commit while the body iterates over a query.
     return database.main.run(write, borrow=database.django_connection().vendor == "sqlite")

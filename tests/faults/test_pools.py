@@ -69,7 +69,7 @@ def test_connections_that_a_worker_needs(make_site, postgresql, pool, runs, whil
     site.worker(pool=pool, concurrency=runs)
 
     def wait_for_connections(count):
-        # The same ones at two looks, since a chore borrows one more for a moment.
+        # The same ones at two looks, since a periodic step borrows one more for a moment.
         def steady():
             before = set(postgresql.connections_to(site.database.name))
             let_pass(TTL / 2)
