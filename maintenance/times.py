@@ -1,5 +1,6 @@
 """Durations and moments as people type them, and as the commands and the admin show them."""
 
+import re
 from argparse import ArgumentTypeError
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
@@ -15,6 +16,8 @@ from .rules import limits
 
 _DURATIONS = "90s, 10m, 1h30m, '2 hours' or 7d"
 _DATES = "2030-01-31, '2030-01-31 18:00' or 2030-01-31T18:00+01:00"
+#: Many tools read 3M as months. After hours, as in 1H30M, it can only be minutes.
+_MONTHS_OR_MINUTES = re.compile(r"[^hH]*\d\s*M(?![a-zA-Z])")
 
 
 class Moment(NamedTuple):
@@ -29,6 +32,7 @@ class Moment(NamedTuple):
 
 def duration_or_zero(text: str) -> float:
     """A bare number is seconds, as in a task's options. 1:30 is an hour and a half."""
+    _refuse_months(text)
     try:
         return limits.seconds(_seconds(text), "A duration", zero=True)
     except TypeError:
@@ -56,6 +60,7 @@ def date(text: str) -> float:
 def date_or_age(text: str) -> Moment:
     with suppress(ArgumentTypeError):
         return Moment(date(text))
+    _refuse_months(text)
     # A bare number is more likely a year, or days, than the seconds it would be taken for.
     if any(map(str.isalpha, text)):
         with suppress(ArgumentTypeError):
@@ -77,6 +82,18 @@ def relative(moment: float | None, now: float) -> str | None:
     if moment is None:
         return None
     return f"in {duration(moment - now)}" if moment > now else f"{duration(now - moment)} ago"
+
+
+def ago(moment: float | None, now: float) -> str | None:
+    """For what has happened, even if that was just after `now` was read."""
+    return None if moment is None else f"{duration(max(0, now - moment))} ago"
+
+
+def _refuse_months(text: str) -> None:
+    if _MONTHS_OR_MINUTES.match(text):
+        raise ArgumentTypeError(
+            f"{text!r} could mean months or minutes. Write days, like 90d, or minutes, like 3m."
+        )
 
 
 def _seconds(text: str) -> object:

@@ -2,12 +2,13 @@
 
 from django.contrib import admin
 
-from maintenance.models import Action, Deferral, Lease, Task
+from maintenance.models import Action, Deferral, JobState, Lease, Task
 from maintenance.rules.records import Scope
 
-from . import actions
+from . import actions, front_page
 from .base import StatusAdmin
 from .confirming import page
+from .jobs import job_list
 from .leases import lease_list, lease_page
 from .log import action_list
 from .overview import streak_list, task_list
@@ -33,6 +34,10 @@ class TaskAdmin(StatusAdmin):
     }
 
 
+class JobAdmin(StatusAdmin):
+    pages = {"changelist": job_list}
+
+
 class StreakAdmin(StatusAdmin):
     pages = {"changelist": streak_list}
 
@@ -54,9 +59,11 @@ class ActionAdmin(StatusAdmin):
 def register(site: admin.AdminSite) -> None:
     """Add every page to `site`. They link to each other, so they come together."""
     site.register(Task, TaskAdmin)
+    site.register(JobState, JobAdmin)
     site.register(Deferral, StreakAdmin)
     site.register(Lease, LeaseAdmin)
     site.register(Action, ActionAdmin)
+    front_page.add_to(site)
 
 
 register(admin.site)

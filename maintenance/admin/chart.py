@@ -1,7 +1,9 @@
 """Lays a timeline out as bars. Positions are percentages, so the picture fits any width."""
 
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import UTC
+from heapq import nlargest
+from math import gcd
 from typing import NamedTuple
 
 from django.utils import timezone
@@ -26,11 +28,15 @@ PERIODS = {
     "hour": Period("Hour", 3600, 600, "%H:%M"),
     "day": Period("Day", 86400, 3 * 3600, "%H:%M"),
     "week": Period("Week", 7 * 86400, 86400, "%a %d"),
+    "month": Period("Month", 30 * 86400, 5 * 86400, "%d %b"),
 }
 #: As shares of the picture's width.
 _NARROWEST_BAR = 0.0015
 _NARROWEST_CAPTIONED = 0.25
 _TICK_MARGIN = 0.03
+#: Every time zone's offset is a multiple of this.
+_ZONE_STEP = 900
+_MOST_LISTED = 5
 
 
 class Bar(NamedTuple):
@@ -51,11 +57,13 @@ class DrawnRow(NamedTuple):
     waits: str  # SVG
     holds: str
     caption: Mark | None
+    exact: list[str]  # of its main bars, for those who cannot hover
 
 
 class Chart(NamedTuple):
     rows: list[DrawnRow]
     pauses: str  # SVG
+    exact_pauses: list[str]
     ticks: list[Mark]
     zone: str
     unnamed: int
@@ -74,6 +82,7 @@ def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
             _svg(_wait_bars(scale, row)),
             _svg(_hold_bar(scale, row.task or "others", held) for held in row.holds),
             _caption(scale, row.waits),
+            _exact_times(scale, row),
         )
         for row in timeline.rows
     ]
@@ -81,6 +90,7 @@ def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
     return Chart(
         rows,
         _svg(_pause_bar(scale, pause) for pause in timeline.pauses),
+        [_pause_bar(scale, pause).title for pause in timeline.pauses[:_MOST_LISTED]],
         list(_ticks(scale, period)),
         timezone.get_current_timezone_name(),
         timeline.unnamed,
@@ -127,10 +137,21 @@ def _wait_bars(scale: _Scale, row: Row) -> Iterator[Bar]:
         kind = "streak too-long" if streak.too_long else "streak"
         yield scale.bar(kind, streak.start, streak.end, title)
     for wait in row.waits:
-        title = f"{_describe(wait)} (limit {duration(wait.limit)}) from {exact_time(wait.start)}"
+        title = _wait_title(wait)
         yield scale.bar("waited", wait.start, wait.end, title)
         if wait.too_long:
             yield scale.bar("waited too-long", wait.start + wait.limit, wait.end, title)
+
+
+def _wait_title(wait: Waited) -> str:
+    return f"{_describe(wait)} (limit {duration(wait.limit)}) from {exact_time(wait.start)}"
+
+
+def _exact_times(scale: _Scale, row: Row) -> list[str]:
+    waits = nlargest(_MOST_LISTED, row.waits, key=lambda wait: wait.longest)
+    holds = nlargest(_MOST_LISTED, row.holds, key=lambda held: held.seconds)
+    titles = (_hold_bar(scale, row.task or "others", held).title for held in holds)
+    return [*map(_wait_title, waits), *titles]
 
 
 def _pause_bar(scale: _Scale, pause: Pause) -> Bar:
@@ -157,12 +178,12 @@ def _describe(wait: Waited) -> str:
 
 def _ticks(scale: _Scale, period: Period) -> Iterator[Mark]:
     """The axis labels, at round times of the wall clock."""
-    local = utc(scale.start).astimezone(timezone.get_current_timezone())
-    midnight = local.replace(hour=0, minute=0, second=0, microsecond=0)
-    step = timedelta(seconds=period.tick_seconds)
-    tick = midnight + (local - midnight) // step * step
-    while tick.timestamp() < scale.end:
-        share = scale.share(tick.timestamp())
-        if _TICK_MARGIN < share < 1 - _TICK_MARGIN:
-            yield Mark(f"{share:.3%}", tick.strftime(period.tick_format))
-        tick += step
+    zone, step = timezone.get_current_timezone(), gcd(period.tick_seconds, _ZONE_STEP)
+    offset = utc(scale.start).astimezone(zone).utcoffset()
+    # Steps of real time, since the wall clock skips or repeats an hour when it changes.
+    for moment in range(int(scale.start // step * step), int(scale.end), step):
+        local, share = utc(moment).astimezone(zone), scale.share(moment)
+        is_round = local.replace(tzinfo=UTC).timestamp() % period.tick_seconds == 0
+        if is_round and _TICK_MARGIN < share < 1 - _TICK_MARGIN:
+            changed, offset = local.utcoffset() != offset, local.utcoffset()
+            yield Mark(f"{share:.3%}", local.strftime(period.tick_format + " %Z" * changed))

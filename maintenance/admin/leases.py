@@ -10,7 +10,7 @@ from maintenance.rules.records import Scope
 from maintenance.rules.states import waits_of
 from maintenance.status.current import LeaseStatus, Status
 from maintenance.status.queues import queue_of
-from maintenance.status.timeline import read_timeline
+from maintenance.status.timeline import last_used_at, read_timeline
 from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
@@ -34,7 +34,7 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
     lease = lease_named(status, name_in(request))
     period = request.GET.get("period", "")
     if period not in PERIODS:
-        period = _period_of_longest_wait(status, lease.name)
+        period = _opening_period(status, lease)
     timeline = read_timeline(status, lease.name, PERIODS[period].seconds)
     queue = queue_of(status, lease)[:_MOST_WAITERS]
     return admin.render(
@@ -62,13 +62,18 @@ def lease_named(status: Status, name: str) -> LeaseStatus:
     return next((lease for lease in status.leases if lease.name == name), idle)
 
 
-def _period_of_longest_wait(status: Status, lease: str) -> str:
-    """The shortest period that shows where the longest present wait began."""
+def _opening_period(status: Status, lease: LeaseStatus) -> str:
+    """The shortest that shows where the longest present wait began, or else the latest use."""
+    now = status.now or 0
     waits = (wait for task in status.tasks for wait in waits_of(task.facts))
-    ages = [(status.now or 0) - wait.since for wait in waits if lease in wait.lease_set]
-    if not ages:
-        return "hour"
-    return next((key for key, period in PERIODS.items() if period.seconds > max(ages)), "week")
+    age = max((now - wait.since for wait in waits if lease.name in wait.lease_set), default=None)
+    if age is None:
+        began = [holder.hold.started_at for holder in lease.holders]
+        age = max(
+            now - (min(began, default=None) or last_used_at(lease.name) or now),
+            PERIODS["minutes"].seconds,
+        )
+    return next((key for key, period in PERIODS.items() if period.seconds > age), "month")
 
 
 def _texts(lease: LeaseStatus) -> list[str]:

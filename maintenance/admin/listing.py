@@ -1,5 +1,6 @@
 """Search, filters and paging for Django's own list template, over rows that are no model's."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -10,12 +11,18 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.status.current import Status
+from maintenance.wording import label
 
 from .base import StatusAdmin
+from .search import Search
 
 Row = TypeVar("Row")
 #: By title, which is also the query parameter: each option's label, by value.
 Filters = dict[str, dict[str, str]]
+#: By title: the values under which a row is found.
+Facets = dict[str, Callable[[Row], Collection[str]]]
+#: A filter offers the most common values. The search finds the others.
+_MOST_OPTIONS = 15
 
 
 def render_list(
@@ -27,8 +34,9 @@ def render_list(
     rows: Sequence[Any] | QuerySet[Any],
     total: int,
     filters: Filters,
+    shown_as: Callable[[Any], object] = lambda row: row,
 ) -> HttpResponse:
-    """`rows` are searched and filtered already, out of `total`.
+    """`rows` are searched and filtered already, out of `total`. `shown_as` maps those on the page.
 
     The page comes from Django's own list view, so a project's or a theme's templates find
     everything in the context, and on the `ChangeList`, that they would for any model.
@@ -46,7 +54,7 @@ def render_list(
             self.paginator = Paginator(rows, admin.list_per_page)
             page = self.paginator.get_page(self.page_num)
             self.page_num, self.multi_page = page.number, page.has_other_pages()
-            self.result_list, self.result_count = list(page), self.paginator.count
+            self.result_list, self.result_count = list(map(shown_as, page)), self.paginator.count
             self.full_result_count, self.show_full_result_count = total, True
             self.show_all = self.can_show_all = self.show_admin_actions = False
 
@@ -80,16 +88,32 @@ def wanted(request: HttpRequest, parameter: str) -> str:
     return request.GET.get(parameter, "").replace("\x00", "")
 
 
-def search_words(request: HttpRequest) -> list[str]:
-    return wanted(request, SEARCH_VAR).split()
+def search_in(request: HttpRequest) -> Search:
+    return Search(wanted(request, SEARCH_VAR))
 
 
 def searched(
     request: HttpRequest, rows: Iterable[Row], texts: Callable[[Row], Iterable[str]]
 ) -> list[Row]:
-    """The rows that have every word of the search in one of their texts."""
-    words = [word.casefold() for word in search_words(request)]
-    return [row for row in rows if all(word in "\n".join(texts(row)).casefold() for word in words)]
+    search = search_in(request)
+    return [row for row in rows if not search or search.matches(texts(row))]
+
+
+def faceted(
+    request: HttpRequest, everything: Sequence[Row], rows: list[Row], facets: Facets[Row]
+) -> dict[str, Any]:
+    """The arguments of `render_list`, with a filter for each facet. `rows` are searched already."""
+    filters = {}
+    for title, values in facets.items():
+        counts = Counter(value for row in everything for value in values(row))
+        common = {value for value, _ in counts.most_common(_MOST_OPTIONS)}
+        # A rare value that a link has chosen must still show as chosen.
+        common.add(wanted(request, title))
+        filters[title] = {
+            value: f"{label(value)} ({n:,})" for value, n in counts.items() if value in common
+        }
+        rows = filtered(request, rows, title, values)
+    return {"rows": rows, "total": len(everything), "filters": filters}
 
 
 def filtered(

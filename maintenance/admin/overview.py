@@ -1,30 +1,34 @@
 """The lists of tasks and of streaks, worst first."""
 
-from collections import Counter
-from collections.abc import Callable, Collection
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from django.http import HttpRequest, HttpResponse
 
+from maintenance.rules.states import Finding
 from maintenance.status.current import Status, TaskStatus
-from maintenance.wording import label
 
 from .base import StatusAdmin
-from .listing import filtered, render_list, searched
+from .jobs import texts_of
+from .listing import Facets, faceted, render_list, search_in, wanted
+from .search import Search
 
-#: A filter offers the most common values. The search finds the others.
-_MOST_OPTIONS = 15
-Facets = dict[str, Callable[[TaskStatus], Collection[str]]]
+
+class TaskRow(NamedTuple):
+    task: TaskStatus
+    finding: Finding | None  # the worst of those that the search and the filters ask about
+    others: int  # bad jobs besides that one
 
 
 def task_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
-    listing = _listing(request, status.tasks, {"schedule": _schedule})
-    return render_list(admin, request, status, "tasks", **listing)
+    listing = _listing(request, status.tasks, {"schedule": partial(_schedule, status.now or 0)})
+    row = partial(_row, search_in(request), wanted(request, "state"), wanted(request, "lease"))
+    return render_list(admin, request, status, "tasks", shown_as=row, **listing)
 
 
 def streak_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
     tasks = [task for task in status.tasks if task.facts.streak]
-    facets: Facets = {
+    facets: Facets[TaskStatus] = {
         "reason": lambda task: [task.facts.streak.reason] if task.facts.streak else []
     }
     return render_list(admin, request, status, "streaks", **_listing(request, tasks, facets))
@@ -32,33 +36,48 @@ def streak_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
 
 def leases_of(task: TaskStatus) -> list[str]:
     """The leases that the task always takes, and those its calls hold or wait for now."""
-    spec = task.facts.spec
     present = (name for finding in task.findings for name in finding.lease_set)
-    return list(dict.fromkeys((*(spec.leases if spec.fixed else ()), *present)))
+    return list(dict.fromkeys((*task.usual_leases, *present)))
 
 
-def _listing(request: HttpRequest, tasks: list[TaskStatus], more: Facets) -> dict[str, Any]:
-    facets: Facets = {"state": lambda task: [task.state], **more, "lease": leases_of}
-    filters, rows = {}, searched(request, tasks, _texts)
-    for title, values in facets.items():
-        counts = Counter(value for task in tasks for value in values(task))
-        common = {value for value, _ in counts.most_common(_MOST_OPTIONS)}
-        filters[title] = {
-            value: f"{label(value)} ({n:,})" for value, n in counts.items() if value in common
-        }
-        rows = filtered(request, rows, title, values)
-    return {"rows": rows, "total": len(tasks), "filters": filters}
+def _listing(
+    request: HttpRequest, tasks: list[TaskStatus], more: Facets[TaskStatus]
+) -> dict[str, Any]:
+    search = search_in(request)
+    rows = [task for task in tasks if not search or _is_found(search, task)]
+    return faceted(request, tasks, rows, {"state": _states, **more, "lease": leases_of})
 
 
-def _schedule(task: TaskStatus) -> list[str]:
+def _row(search: Search, state: str, lease: str, task: TaskStatus) -> TaskRow:
+    def is_asked_about(finding: Finding) -> bool:
+        return (
+            state in ("", finding.state)
+            and (not lease or lease in (finding.lease_set or task.usual_leases))
+            and search.matches([*texts_of(task, finding), *task.usual_leases])
+        )
+
+    finding = next(filter(is_asked_about, task.findings), None)
+    if finding and task.severity and not finding.severity:
+        finding = None
+    return TaskRow(task, finding, len(task.troubles()) - bool(finding and finding.severity))
+
+
+def _states(task: TaskStatus) -> list[str]:
+    return [*task.bad_states] or [task.state]
+
+
+def _schedule(now: float, task: TaskStatus) -> list[str]:
     schedules = task.facts.schedules
     if not schedules:
         return ["none"]
-    return ["enabled" if any(schedule.enabled for schedule in schedules) else "disabled"]
+    if not any(schedule.enabled for schedule in schedules):
+        return ["disabled"]
+    return ["enabled", "missed"] if task.missed_schedules(now) else ["enabled"]
 
 
-def _texts(task: TaskStatus) -> list[str]:
+def _is_found(search: Search, task: TaskStatus) -> bool:
     schedules = (schedule.name for schedule in task.facts.schedules)
     blocker = task.facts.streak.blocked_by if task.facts.streak else ""
-    jobs = (finding.job.name for finding in task.findings if finding.job)
-    return [task.name, blocker, *leases_of(task), *schedules, *jobs]
+    return search.matches([task.name, blocker, *leases_of(task), *schedules]) or any(
+        search.matches(texts_of(task, finding)) for finding in task.findings
+    )

@@ -7,7 +7,8 @@ from datetime import datetime
 from maintenance.rules.alerting import Alarm, Change
 from maintenance.rules.states import State, failure_of
 from maintenance.status.current import Status, TaskStatus
-from maintenance.status.diagnosis import diagnose
+from maintenance.status.diagnosis import explain
+from maintenance.status.next_steps import next_step, step_for_database
 from maintenance.values import utc
 from maintenance.wording import duration, printable
 
@@ -36,20 +37,22 @@ def compose(
 ) -> Alert:
     subject, severity = seen.subject, 0
     job = subject.job_name
+    step: list[str] = []
     who = f"{subject.task} [{job}]" if job else subject.task
     if subject == ALL_TASKS:
         severity = 0 if status.sound else status.severity
         title, sentences = _of_all_tasks(status)
+        step = [] if status.sound else [step_for_database(status)]
     elif change == Change.FORGOTTEN:
         title = f"{subject.task} was forgotten"
         sentences = [f"{who} was forgotten, which ends its alert."]
     elif change == Change.RECOVERED:
         title = f"{subject.task} has recovered"
         state = seen.status.state if seen.status else state
-        sentences = diagnose(status, seen.status) if seen.status else [f"{who} ok."]
+        sentences = explain(status, seen.status) if seen.status else [f"{who} ok."]
     else:
         title = f"{subject.task} is {state}"
-        severity, sentences = _of_bad_job(seen, state, status, now)
+        severity, sentences, step = _of_bad_job(seen, state, status, now)
 
     if change == Change.RECOVERED:
         lasted = duration((alarm.good_since or now) - alarm.raised_at)
@@ -65,7 +68,7 @@ def compose(
         state="" if change == Change.FORGOTTEN else str(state),
         severity=severity,
         title=_UNSAFE_IN_TITLE.sub("_", title),
-        message=printable(" ".join(sentences)),
+        message=printable(" ".join([*sentences, *step])),
         at=utc(now),
         since=utc(alarm.raised_at),
         job=printable(job),
@@ -81,14 +84,18 @@ def _of_all_tasks(status: Status) -> tuple[str, list[str]]:
     return title, [f"{title}: {cause}.", "No task can alert until that is mended."]
 
 
-def _of_bad_job(seen: Sighting, state: State, status: Status, now: float) -> tuple[int, list[str]]:
+def _of_bad_job(
+    seen: Sighting, state: State, status: Status, now: float
+) -> tuple[int, list[str], list[str]]:
+    """The severity, the explanation and the next step."""
     assert seen.status
     findings, over = seen.status.findings, False
     if seen.failure and not any(finding.state == State.FAILING for finding in findings):
         findings, over = [*findings, failure_of(seen.failure, status.now or now)], True
     # The news goes first, even if something worse was announced before.
     findings = sorted(findings, key=lambda finding: finding.state != state)
-    sentences = diagnose(status, TaskStatus(seen.status.facts, findings))
+    task = TaskStatus(seen.status.facts, findings)
     if over:
-        sentences.append("A later run has succeeded.")
-    return findings[0].severity, sentences
+        sentences = [*explain(status, task), "A later run has succeeded."]
+        return task.severity, sentences, next_step(status, seen.status)
+    return task.severity, explain(status, task), next_step(status, task)

@@ -24,6 +24,7 @@ from maintenance.celery.incoming import SCHEDULE_HEADER, TICK_HEADER
 from maintenance.exceptions import OperationError
 from maintenance.rules.schedules import Calendar, Schedule
 from maintenance.rules.window import crontab_text, window_from
+from maintenance.times import local
 from maintenance.values import utc
 from maintenance.wording import plural
 
@@ -216,7 +217,7 @@ def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         place = (float(row["solar__latitude"]), float(row["solar__longitude"]))
         return f"{event} at {place[0]}, {place[1]}", {"calendar": _sun(event, *place)}
     if (at := row["clocked__clocked_time"]) is not None:
-        return f"once at {utc(at).isoformat(timespec='seconds')}", {"at": at}
+        return f"once at {local(at)}", {"at": at}
     raise ValueError("it has no interval, crontab, solar event or clocked time")
 
 

@@ -31,10 +31,6 @@ _HOLD_OPTIONS = {
 }
 
 
-class NonZeroExit(Exception):
-    """Makes the run a failed one. Status shows this class's name as the failure."""
-
-
 class Run(Subcommand):
     """Run a program under a lease, in the same queue as the tasks.
 
@@ -102,9 +98,7 @@ class Run(Subcommand):
                 if problem:
                     self.remark(problem)
                 if code:
-                    raise NonZeroExit
-        except NonZeroExit:
-            return code
+                    held.fail(f"exit code {code}")
         except Deferred as refusal:
             waited = f" after {_since(asked_at)}" if options.wait else ""
             message = f"Gave up on {leases}{waited}: {_cause(refusal.outcome)}."
@@ -112,7 +106,7 @@ class Run(Subcommand):
         except LeaseLost as lost:
             message = f"Lost {leases}. {lost} The program is no longer running."
             raise CommandError(message, returncode=LEASE_LOST) from None
-        return 0
+        return code
 
     def _check_names(self, options: Namespace) -> None:
         status = read_status()

@@ -11,7 +11,7 @@ from maintenance.rules.calls import Call
 from maintenance.rules.records import Scope
 from maintenance.rules.states import RANK, Finding, State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.status.diagnosis import describe_pause, summary
+from maintenance.status.diagnosis import describe_pause, heartbeat_at, summary
 from maintenance.status.progress import progress_sentences
 from maintenance.wording import duration, plural
 
@@ -26,7 +26,7 @@ _TASK_COLUMNS = (
     "NEXT DUE",
 )  # fmt: skip
 _LEASE_COLUMNS = (
-    "LEASE", "STATE", "SLOTS", "HOLDER", "FENCE", "HOST", "PID", "HELD FOR", "EXPIRES", "WAITING",
+    "LEASE", "STATE", "SLOTS", "HOLDER", "FENCE", "HOST", "PID", "HELD FOR", "HEARTBEAT", "WAITING",
 )  # fmt: skip
 
 
@@ -99,18 +99,19 @@ class ShowStatus(Subcommand):
 
 def _task_row(task: TaskStatus, now: float) -> tuple[object, ...]:
     worst, streak = task.findings[0], task.facts.streak
+    due = times.relative(task.next_due_at, now)
     lasting = worst.seconds is not None and worst.state != State.OK
     return (
         task.name,
         task.state,
         duration(worst.seconds or 0) if lasting else None,
         *(
-            (times.relative(streak.since, now), streak.count, streak.reason, streak.blocked_by)
+            (times.ago(streak.since, now), streak.count, streak.reason, streak.blocked_by)
             if streak
             else (None,) * 4
         ),
-        times.relative(task.facts.last_success_at, now),
-        times.relative(task.next_due_at, now),
+        times.ago(task.facts.last_success_at, now),
+        f"missed, {due}" if task.missed_schedules(now) else due,
     )
 
 
@@ -132,8 +133,8 @@ def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
 
 def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:
     held_for = duration(now - holder.hold.started_at)
-    expires = times.relative(holder.hold.held_until, now)
-    return holder.task, holder.hold.fence, holder.hold.host, holder.hold.pid, held_for, expires
+    heartbeat = times.ago(heartbeat_at(holder), now)
+    return holder.task, holder.hold.fence, holder.hold.host, holder.hold.pid, held_for, heartbeat
 
 
 def _notes(status: Status, now: float) -> Iterator[str]:

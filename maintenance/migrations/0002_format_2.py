@@ -162,6 +162,14 @@ class Migration(migrations.Migration):
         migrations.RenameModel("Latch", "Lock"),
         migrations.RenameField("lock", "turn", "counter"),
         migrations.RenameModel("Standing", "JobState"),
+        migrations.AlterModelOptions(
+            "jobstate",
+            {
+                "default_permissions": (),
+                "verbose_name": "job in trouble",
+                "verbose_name_plural": "jobs in trouble",
+            },
+        ),
         migrations.RenameIndex(
             "jobstate", "maintenance_jobstate_task", "maintenance_standing_task"
         ),

@@ -76,6 +76,8 @@ class JobState(Table):
     refused_since = models.FloatField(null=True)
 
     class Meta(Table.Meta):
+        verbose_name = "job in trouble"
+        verbose_name_plural = "jobs in trouble"
         indexes = (
             models.Index(fields=["task", "refused_since"], name="maintenance_jobstate_task"),
             models.Index(fields=["task", "kind"], name="maintenance_jobstate_kind"),

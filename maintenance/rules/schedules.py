@@ -16,6 +16,7 @@ RETURN_SECONDS = 3600.0
 #: Beat's clock is not the database's. A tick up to this early may be the one about to be due.
 _EARLY_SECONDS = 15 * 60
 _PUNCTUAL_SECONDS = 60
+_USUAL_DELAY_SECONDS = 15
 
 #: Gives the first due time later than a moment, or infinity.
 Calendar = Callable[[float], float]
@@ -49,6 +50,10 @@ class Schedule:
     # Status fills these in.
     due_at: float | None = None  # when its next tick is owed
     job: Job | None = None  # only once that time has come
+
+    def is_missed(self, now: float) -> bool:
+        """Its tick is later than a working beat's would be, though maybe not yet `overdue`."""
+        return self.due_at is not None and now - self.due_at > _USUAL_DELAY_SECONDS
 
 
 class ScheduleState(NamedTuple):

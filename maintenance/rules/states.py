@@ -45,6 +45,9 @@ class Wait(NamedTuple):
     calls: int  # 0 if the work gave up or expired, and nothing has run since
     job: Job | None = None
     expired_ticks: int = 0  # they keep their places, but cannot run
+    queue: str = ""  # of one of its calls: one whose wake was not taken, if there is one
+    reason: str = ""  # why a call of it is asleep, or that its wake was not taken
+    asleep_until: float | None = None  # the earliest among its calls
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from maintenance.rules.digests import digest
 from maintenance.rules.jobs import Job, JobKind
 from maintenance.rules.queue import blocks, rank
 from maintenance.rules.records import Block, JobState, Pause, Scope
+from maintenance.rules.schedules import Schedule
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
@@ -52,13 +53,21 @@ class TaskStatus:
     def next_due_at(self) -> float | None:
         return min((s.due_at for s in self.facts.schedules if s.due_at), default=None)
 
+    def missed_schedules(self, now: float) -> list[Schedule]:
+        return [schedule for schedule in self.facts.schedules if schedule.is_missed(now)]
+
+    @property
+    def bad_states(self) -> list[State]:
+        """Of all its jobs, worst first."""
+        return list(dict.fromkeys(finding.state for finding in self.findings if finding.severity))
+
     @property
     def plain_job(self) -> Job:
         """The job that stands for the task as a whole."""
-        return jobs.of_leases(self.name, self._usual_leases)
+        return jobs.of_leases(self.name, self.usual_leases)
 
     @property
-    def _usual_leases(self) -> tuple[str, ...]:
+    def usual_leases(self) -> tuple[str, ...]:
         return self.facts.spec.leases if self.facts.spec.fixed else ()
 
     def job_of(self, finding: Finding) -> Job:
@@ -69,7 +78,7 @@ class TaskStatus:
         return self.plain_job
 
     def job_name(self, finding: Finding) -> str:
-        usual = self._usual_leases
+        usual = self.usual_leases
         return jobs.shown_name(self.job_of(finding), finding.lease_set or usual, usual)
 
     def troubles(self) -> list[Finding]:

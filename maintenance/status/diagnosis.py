@@ -6,13 +6,16 @@ from itertools import islice
 from maintenance.rules.calls import Call
 from maintenance.rules.records import RELEASED, REPORTED, Pause, Reason, Result, Scope
 from maintenance.rules.stages import Stage
-from maintenance.rules.states import Facts, Finding, State, waits_of
+from maintenance.rules.states import Finding, State
 from maintenance.rules.window import window_from
+from maintenance.times import local
 from maintenance.wording import duration, plural, printable
 
-from .current import LeaseStatus, Status, TaskStatus
+from .current import Status, TaskStatus
+from .next_steps import next_step
 from .progress import progress_sentences
 from .queues import places_of
+from .situation import Situation, situation_of
 
 _MOST_LISTED = 3
 _MOST_JOBS = 10
@@ -25,14 +28,18 @@ _REASONS: dict[str, str] = {
 }
 
 
-def diagnose(status: Status, task: TaskStatus) -> list[str]:
-    """Plain sentences, the state first."""
+def diagnose(status: Status, task: TaskStatus, *, other_jobs: bool = True) -> list[str]:
+    """Plain sentences: the state first, and what to do about a bad one last."""
+    return [*explain(status, task, other_jobs=other_jobs), *next_step(status, task)]
+
+
+def explain(status: Status, task: TaskStatus, *, other_jobs: bool = True) -> list[str]:
     sentences = [f"{task.name} {summary(task.findings[0])}."]
     if task.facts.unknown_task and any(schedule.enabled for schedule in task.facts.schedules):
         sentences.append("A schedule sends this task, but no worker is known to have it.")
     if status.now is not None:
         sentences += _details(status, task, status.now)
-        sentences += _other_jobs(task)
+        sentences += _other_jobs(task) if other_jobs else ()
     return [printable(sentence) for sentence in sentences]
 
 
@@ -75,6 +82,10 @@ def describe_pause(pause: Pause, now: float) -> str:
     return f"{what or f'`{pause.name}`'} is paused by {pause.actor} for another {left}{why}."
 
 
+def heartbeat_at(holder: Call) -> float:
+    return holder.hold.held_until - holder.options.lease_ttl
+
+
 def describe_holder(lease: str, holder: Call, now: float) -> str:
     job = f" [{holder.job.name}]" if holder.job.name else ""
     where = f"{holder.task}{job} on {holder.hold.host}"
@@ -84,7 +95,7 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
     held_for = now - holder.hold.started_at
     parts = [
         f"`{lease}` is held by {where} for {duration(held_for)}",
-        f"heartbeat {duration(now - held_until + holder.options.lease_ttl)} ago",
+        f"heartbeat {duration(now - heartbeat_at(holder))} ago",
         f"no checkpoint for {duration(now - holder.hold.checkpoint_at)}"
         if holder.hold.checkpoint_at
         else "",
@@ -111,21 +122,18 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     elif worst.state != State.NEW:
         yield "No success on record."
 
-    waits = sorted(waits_of(facts), key=lambda wait: wait.since)
-    lease_set = worst.lease_set or (waits[0].lease_set if waits else ())
-    pauses = [p for p in status.pauses if p.covers(task.name, lease_set or facts.spec.leases)]
-    yield from (describe_pause(pause, now) for pause in pauses[:_MOST_LISTED])
-    leases = [lease for lease in status.leases if lease.name in lease_set]
-    holders = [(lease.name, holder) for lease in leases for holder in lease.holders]
-    yield from (describe_holder(name, holder, now) for name, holder in holders[:_MOST_LISTED])
-    if worst.state in (State.STARVED, State.STALLED, State.OVERRUNNING):
-        ids = dict.fromkeys(holder.origin.task_id for _, holder in holders[:_MOST_LISTED])
-        yield from (f"The holder's Celery id is {task_id}." for task_id in ids if task_id)
+    for schedule in task.missed_schedules(now)[:_MOST_LISTED] if not worst.severity else ():
+        late = duration(now - (schedule.due_at or now))
+        yield f"A tick of `{schedule.name}` was due {late} ago, and has not arrived."
+
+    at = situation_of(status, task)
+    yield from (describe_pause(pause, now) for pause in at.pauses[:_MOST_LISTED])
+    yield from (describe_holder(name, holder, now) for name, holder in at.holders[:_MOST_LISTED])
     yield from islice(progress_sentences(facts, now), _MOST_LISTED)
-    if waits:
-        yield from _why_it_waits(status, task, leases, now)
-    if facts.streak:
-        yield from _earlier_blockers(task, {holder.task for _, holder in holders}, now)
+    if at.waits:
+        yield from _why_it_waits(status, at, now)
+    if facts.streak and (at.waits or not name):
+        yield from _earlier_blockers(task, {holder.task for _, holder in at.holders}, now)
 
 
 def _other_jobs(task: TaskStatus) -> Iterator[str]:
@@ -138,17 +146,15 @@ def _other_jobs(task: TaskStatus) -> Iterator[str]:
         yield f"And {plural(more, 'more bad job')}: `maintenance status --format json` has all."
 
 
-def _why_it_waits(
-    status: Status, task: TaskStatus, leases: list[LeaseStatus], now: float
-) -> Iterator[str]:
-    facts = task.facts
+def _why_it_waits(status: Status, at: Situation, now: float) -> Iterator[str]:
+    task, facts = at.task, at.task.facts
     window = window_from(facts.spec.options.window)
     if window and not window.is_open(now):
         yield f"Its window opens in {duration(window.next_change(now) - now)}."
-    yield from _reason(facts)
+    yield from _reason(at, now)
 
-    calls = sum(wait.calls for wait in facts.waits)
-    if expired := sum(wait.expired_ticks for wait in facts.waits):
+    calls = sum(wait.calls for wait in at.waits)
+    if expired := sum(wait.expired_ticks for wait in at.waits):
         yield f"{plural(expired, 'tick')} expired without running. The next takes the place."
     if not (calls or expired):
         yield "No call is queued: the last one gave up or expired, and nothing has run since."
@@ -160,7 +166,7 @@ def _why_it_waits(
             f"Ticks{f' of `{schedule}`' if schedule else ''} pile up, because they differ in the "
             f"header {listed} and nothing else. If it identifies nothing, add it to IGNORE_HEADERS."
         )
-    for lease, waiter, ahead in places_of(status, task.name, leases):
+    for lease, waiter, ahead in places_of(status, task.name, at.leases):
         if ahead:
             more = " and others" if len(ahead) > _MOST_LISTED else ""
             yield f"Ahead of it for `{lease.name}`: {', '.join(ahead[:_MOST_LISTED])}{more}."
@@ -181,17 +187,16 @@ def _earlier_blockers(task: TaskStatus, holding: set[str], now: float) -> Iterat
         yield f"Earlier blocker{'s' if len(worst) > 1 else ''}: {listed}."
 
 
-def _reason(facts: Facts) -> Iterator[str]:
-    reason = facts.streak.reason if facts.streak else ""
-    if facts.restored:
-        yield (
-            f"{plural(facts.restored, 'call')} came back with a restored backup, and may have run "
-            "since. Decide with `maintenance restored run` or `maintenance restored drop`."
-        )
-    elif reason in _REASONS:
-        yield _REASONS[reason]
-    elif reason and reason not in {*Reason}:
-        yield f"It deferred itself: {reason}."
+def _reason(at: Situation, now: float) -> Iterator[str]:
+    if restored := at.task.facts.restored:
+        calls = plural(restored, "call")
+        yield f"{calls} came back with a restored backup, and may have run since."
+    elif at.reason in _REASONS:
+        yield _REASONS[at.reason]
+    elif at.deferred_itself:
+        yield f"It deferred itself: {at.reason}."
+        if retry_at := min((w.asleep_until for w in at.waits if w.asleep_until), default=None):
+            yield f"It tries again in {duration(retry_at - now)}, at {local(retry_at)}."
 
 
 def _failure(finding: Finding, age: str, limit: str) -> str:

@@ -113,6 +113,21 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     return Timeline(start, status.now, list(named.values()), len(rest), pauses, on_record)
 
 
+def last_used_at(lease: str) -> float | None:
+    """When its latest run began. If it has had none, when its latest streak did."""
+    runs = models.Run.objects.filter(lease=lease).values_list("started_at", flat=True)
+    streaks = _streaks_on(lease).values_list("opened_at", flat=True)
+    moment: float | None = (
+        runs.order_by("-ended_at").first() or streaks.order_by("-ended_at").first()
+    )
+    return moment
+
+
+def _streaks_on(lease: str) -> QuerySet[models.PastStreak]:
+    found = StrIndex("lease_set", Value(json.dumps(lease)))
+    return models.PastStreak.objects.alias(found=found).filter(found__gt=0)
+
+
 class _Rows(dict[str, Row]):
     def __missing__(self, task: str) -> Row:
         return self.setdefault(task, Row(task))
@@ -147,8 +162,8 @@ def _add_present(rows: _Rows, status: Status, lease: str, start: float, now: flo
 def _add_past_streaks(rows: _Rows, lease: str, start: float) -> None:
     """Add the longest past streaks, which also show the waits that ended without a run."""
     streaks = (
-        models.PastStreak.objects.alias(found=StrIndex("lease_set", Value(json.dumps(lease))))
-        .filter(found__gt=0, ended_at__gt=start)
+        _streaks_on(lease)
+        .filter(ended_at__gt=start)
         .order_by(F("opened_at") - F("ended_at"))
         .values_list("task", "lease_set", "opened_at", "ended_at", "longest_wait", "max_wait")
     )

@@ -67,15 +67,19 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     restored = restores.is_pending(session)
     held_back = restores.AT_RISK if restored else f"stage = '{Stage.RESTORED}'"
     oldest = now
-    for task, lease_set, options, since, calls, expired, suspects, *job in session.select(
+    lapsed = f"CASE WHEN stage = '{Stage.LAPSED}' THEN"
+    for task, lease_set, options, since, calls, expired, suspects, *rest in session.select(
         "SELECT task, lease_set, options, MIN(waiting_since), COUNT(*), "
         f"COUNT(CASE WHEN stage = '{Stage.EXPIRED}' THEN 1 END), "
-        f"COUNT(CASE WHEN {held_back} THEN 1 END), job_id, MIN(job_kind), MIN(job_name) "
+        f"COUNT(CASE WHEN {held_back} THEN 1 END), job_id, MIN(job_kind), MIN(job_name), "
+        f"COALESCE(MIN({lapsed} queue END), MIN(queue)), "
+        f"COALESCE(MIN({lapsed} '{Reason.NO_WORKER}' END), MIN(reason), ''), MIN(asleep_until) "
         f"FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) AND waiting_since IS NOT NULL "
         "GROUP BY task, job_id, lease_set, options"
     ):
         known, leases = of(task), names_from(lease_set)
-        wait = Wait(leases, since, options_from(options), calls - expired, Job(*job), expired)
+        job, live = Job(*rest[:3]), calls - expired
+        wait = Wait(leases, since, options_from(options), live, job, expired, *rest[3:])
         known.waits.append(wait)
         known.restored += suspects
         if suspects and restored and known.streak:

@@ -2,26 +2,32 @@
 
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from django import template
 from django.template import RequestContext
 from django.utils.html import escape, format_html, format_html_join
 from django.utils.safestring import mark_safe
 
-from maintenance import wording
+from maintenance import times, wording
 from maintenance.beat import periodic_tasks
 from maintenance.links import page_url
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Pause
 from maintenance.rules.schedules import Schedule
+from maintenance.rules.states import Finding
 from maintenance.status import diagnosis
 from maintenance.status.current import TaskStatus
 from maintenance.status.progress import describe_progress
 from maintenance.times import exact_time, relative
 from maintenance.values import utc
 
+if TYPE_CHECKING:
+    from maintenance.admin.jobs import BadJob
+
 register = template.Library()
 register.filter(wording.duration)
+register.filter(diagnosis.heartbeat_at)
 register.filter(wording.label)
 register.filter(wording.plural)
 register.filter(wording.printable)
@@ -44,16 +50,29 @@ def minus(later: float, earlier: float) -> float:
     return later - earlier
 
 
+@register.filter
+def summary(finding: Finding) -> str:
+    return prose(wording.printable(diagnosis.summary(finding)))
+
+
+@register.filter
+def detail(finding: Finding) -> str:
+    """The summary, to go beside a badge that has the state."""
+    rest = diagnosis.summary(finding).removeprefix(finding.state).lstrip(":, ")
+    return prose(wording.printable(rest))
+
+
 @register.simple_tag
-def state_of(task: TaskStatus) -> str:
-    """The state, and under it the rest of the diagnosis's first sentence."""
-    rest = diagnosis.summary(task.findings[0]).removeprefix(task.state).lstrip(":, ")
-    if job := task.job_name(task.findings[0]):
-        rest = f"`{job}`: {rest}"
-    if (bad := len(task.troubles())) > 1:
-        rest += f", and {wording.plural(bad - 1, 'more bad job')}"
-    detail = prose(wording.printable(rest))
-    return format_html('{}<div class="quiet">{}</div>', badge(task.state), detail)
+def finding_of(task: TaskStatus, finding: Finding) -> str:
+    words = summary(finding) if len(task.bad_states) > 1 else detail(finding)
+    job = task.job_name(finding)
+    return format_html("<code>{}</code>: {}", wording.label(job), words) if job else words
+
+
+@register.simple_tag(takes_context=True)
+def job_link(context: RequestContext, job: "BadJob") -> str:
+    name = f"{job.task.name} [{job.name}]" if job.name else job.task.name
+    return _link(page_url(context.request, "task_detail", name=job.task.name, job=job.id), name)
 
 
 @register.simple_tag(takes_context=True)
@@ -62,13 +81,20 @@ def page(context: RequestContext, page: str, **query: object) -> str:
 
 
 @register.simple_tag(takes_context=True)
+def kept_query(context: RequestContext, *replaced: str) -> str:
+    """Hidden fields, so that one form of a page keeps what the others have chosen."""
+    kept = (item for item in context.request.GET.items() if item[0] not in replaced)
+    return format_html_join("", '<input type="hidden" name="{}" value="{}">', kept)
+
+
+@register.simple_tag(takes_context=True)
 def task_link(context: RequestContext, name: str) -> str:
-    return _link(context, "task_detail", name)
+    return _link(page_url(context.request, "task_detail", name=name), name)
 
 
 @register.simple_tag(takes_context=True)
 def lease_link(context: RequestContext, name: str) -> str:
-    return _link(context, "lease_detail", name)
+    return _link(page_url(context.request, "lease_detail", name=name), name)
 
 
 @register.simple_tag(takes_context=True)
@@ -89,6 +115,23 @@ def when(context: RequestContext, moment: float | None) -> str:
 
 
 @register.simple_tag(takes_context=True)
+def ago(context: RequestContext, moment: float | None) -> str:
+    return _time(moment, times.ago(moment, context["now"]) or "") if moment else "-"
+
+
+@register.simple_tag(takes_context=True)
+def due(context: RequestContext, schedules: Schedule | list[Schedule]) -> str:
+    """The earliest due time, which stands out once it has been missed."""
+    owed = [s for s in (schedules if isinstance(schedules, list) else [schedules]) if s.due_at]
+    if not owed:
+        return "-"
+    first = min(owed, key=lambda schedule: schedule.due_at or 0)
+    moment = when(context, first.due_at)
+    missed = first.is_missed(context["now"])
+    return format_html('<strong class="alarm">missed, {}</strong>', moment) if missed else moment
+
+
+@register.simple_tag(takes_context=True)
 def since(context: RequestContext, moment: float | None) -> str:
     return _time(moment, wording.duration(context["now"] - moment)) if moment else "-"
 
@@ -98,13 +141,14 @@ def describe_pause(context: RequestContext, pause: Pause) -> str:
     return prose(wording.printable(diagnosis.describe_pause(pause, context["now"])))
 
 
-def _link(context: RequestContext, page: str, name: str) -> str:
-    url = page_url(context.request, page, name=name)
+def _link(url: str, name: str) -> str:
     # A dotted name wraps at its dots, and keeps each part whole.
-    parts = format_html_join(mark_safe(".<wbr>"), "{}", zip(wording.label(name).split(".")))
-    return format_html('<a class="name" href="{}">{}</a>', url, parts)
+    parts = escape(wording.label(name)).replace(".", ".<wbr>")
+    return mark_safe(f'<a class="name" href="{escape(url)}">{parts}</a>')  # noqa: S308
 
 
 def _time(moment: float, text: str) -> str:
     stamp = utc(moment).isoformat(timespec="seconds")
-    return format_html('<time datetime="{}" title="{}">{}</time>', stamp, exact_time(moment), text)
+    # It can take the focus, which shows the exact time to those who cannot hover.
+    markup = '<time tabindex="0" datetime="{}" title="{}">{}</time>'
+    return format_html(markup, stamp, exact_time(moment), text)

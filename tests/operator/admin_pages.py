@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 from django.contrib import admin
 from django.contrib.auth.models import Permission, User
+from django.test import Client
 from django.urls import path, reverse
 
 from maintenance.admin import register
@@ -36,6 +37,12 @@ def open_form(client, address, **fields):
     )
     data = {"reason": "Night Deploy", **hidden, **fields}
     return lambda: client.post(address, data, follow=True)
+
+
+def new_session():
+    client = Client()
+    client.force_login(User.objects.create_superuser("operator"))
+    return client.cookies["sessionid"].value
 
 
 def words(markup):

@@ -12,7 +12,7 @@ from maintenance.testing import busy
 
 from .admin_pages import names, past_streak, rows, run, staff, url, words
 
-LISTS = [f"{model}_changelist" for model in ("task", "deferral", "lease", "action")]
+LISTS = [f"{model}_changelist" for model in ("task", "jobstate", "deferral", "lease", "action")]
 
 
 @pytest.fixture
@@ -36,12 +36,12 @@ def test_streaks_are_listed_worst_first(starved, admin_client):
     assert rows(page)[0] == (
         "backup starved 2 h 10 min limit 10 min 1 last 2 h 10 min ago lease-held sync -"
     )
-    assert re.search(r'<time datetime="[^"]+" title="[\d-]+ [\d:]+ UTC">2 h 10 min<', page.text)
+    assert re.search(r'datetime="[^"]+" title="[\d-]+ [\d:]+ UTC">2 h 10 min<', page.text)
 
 
 def test_lease_list_shows_the_holder_and_the_waiters_in_order(starved, admin_client):
     heavy, quiet = rows(admin_client.get(url("lease_changelist")))
-    assert re.match(r"heavy held sync for 2 h 10 min worker@test, pid \d+, expires in ", heavy)
+    assert re.match(r"heavy held sync for 2 h 10 min worker@test, pid \d+, heartbeat ", heavy)
     assert heavy.endswith("backup 2 h 10 min audit 2 h 10 min")
     assert quiet == "quiet free - -"
 

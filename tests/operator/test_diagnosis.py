@@ -47,7 +47,8 @@ def test_the_message_that_wakes_an_operator():
     assert " ".join(diagnose(status, task)) == (
         "backup starved for 2 h 10 min (limit 10 min). Last success 26 h ago. `heavy` is held by "
         "reindex on worker-3 for 95 min, heartbeat 4 s ago, no checkpoint for 80 min. "
-        "Earlier blocker: sync, 35 min."
+        "Earlier blocker: sync, 35 min. Next: look at the holder, pid 0 on worker-3. If it is "
+        "hung, free the lease by force: `manage.py maintenance release --fence 1 heavy`."
     )
 
 
@@ -79,5 +80,5 @@ def test_a_failure_names_its_tenant_and_class_but_not_its_message(stage):
 
     stage.call(stage.task("sync", body, lease="tenant-{tenant}"), 7)
     assert why("sync").startswith("sync failing: its last run raised KeyError")
-    assert why("sync").endswith("This concerns `tenant-7`. No success on record.")
+    assert "This concerns `tenant-7`. No success on record. Next: " in why("sync")
     assert "s3cret" not in why("sync")

@@ -1,0 +1,51 @@
+"""What stands around the job that a diagnosis is about, without its task's other jobs."""
+
+from typing import NamedTuple
+
+from maintenance.rules.calls import Call
+from maintenance.rules.jobs import Job
+from maintenance.rules.records import Pause, Reason
+from maintenance.rules.states import Finding, Wait, waits_of
+
+from .current import LeaseStatus, Status, TaskStatus
+
+
+class Situation(NamedTuple):
+    task: TaskStatus
+    finding: Finding
+    job: Job
+    waits: list[Wait]  # oldest first
+    reason: str  # why they wait, if that is known
+    pauses: list[Pause]
+    leases: list[LeaseStatus]
+
+    @property
+    def holders(self) -> list[tuple[str, Call]]:
+        return [(lease.name, holder) for lease in self.leases for holder in lease.holders]
+
+    @property
+    def deferred_itself(self) -> bool:
+        return bool(self.reason) and self.reason not in {*Reason}
+
+
+def situation_of(status: Status, task: TaskStatus) -> Situation:
+    facts, worst = task.facts, task.findings[0]
+    waits = sorted(waits_of(facts), key=lambda wait: wait.since)
+    if worst.job:
+        waits = [wait for wait in waits if not wait.job or wait.job.id == worst.job.id]
+    lease_set = worst.lease_set or (waits[0].lease_set if waits else ())
+    # A streak has the reason of its task's latest deferral, which may have been another job's.
+    own_calls = sum(wait.calls + wait.expired_ticks for wait in waits)
+    if facts.streak and own_calls >= facts.streak.waiting:
+        reason = facts.streak.reason
+    else:
+        reason = next((wait.reason for wait in waits if wait.reason), "")
+    return Situation(
+        task,
+        worst,
+        task.job_of(worst),
+        waits,
+        reason,
+        [p for p in status.pauses if p.covers(task.name, lease_set or facts.spec.leases)],
+        [lease for lease in status.leases if lease.name in lease_set],
+    )
