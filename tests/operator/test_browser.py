@@ -149,7 +149,7 @@ def test_long_names_and_reasons_fit_and_filters_come_first_on_a_phone(stage, bro
         if page in lists:
             assert (
                 find(browser, "#changelist-filter").rect["y"]
-                < find(browser, "tbody th, #result_list td").rect["y"]
+                < find(browser, "#result_list").rect["y"]
             )
 
 
