@@ -8,10 +8,9 @@ from django.contrib.admin import AdminSite
 from django.http import HttpRequest
 from django.template.response import TemplateResponse
 
+from maintenance.status.bad_jobs import bad_jobs
 from maintenance.status.current import read_status
 from maintenance.status.next_steps import step_for_database
-
-from .jobs import bad_jobs
 
 _MOST_JOBS = 5
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.rules.states import Finding
+from maintenance.status.bad_jobs import texts_of
 from maintenance.status.current import Status, TaskStatus
 
 from .base import StatusAdmin
-from .jobs import texts_of
 from .listing import Facets, faceted, render_list, search_in, wanted
 from .search import Search
 

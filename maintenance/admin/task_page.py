@@ -7,6 +7,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from maintenance.models import Action, PastStreak, Run
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Result, Scope
+from maintenance.status.bad_jobs import bad_jobs
 from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import diagnose
 from maintenance.status.queues import places_of
@@ -14,7 +15,6 @@ from maintenance.wording import label
 
 from . import task_history
 from .base import StatusAdmin, name_in
-from .jobs import bad_jobs
 from .listing import wanted
 from .log import latest_actions
 from .overview import leases_of

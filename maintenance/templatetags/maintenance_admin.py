@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from django import template
 from django.template import RequestContext
@@ -17,13 +16,11 @@ from maintenance.rules.records import Pause
 from maintenance.rules.schedules import Schedule
 from maintenance.rules.states import Finding
 from maintenance.status import diagnosis
+from maintenance.status.bad_jobs import BadJob
 from maintenance.status.current import TaskStatus
 from maintenance.status.progress import describe_progress
 from maintenance.times import exact_time, relative
 from maintenance.values import utc
-
-if TYPE_CHECKING:
-    from maintenance.admin.jobs import BadJob
 
 register = template.Library()
 register.filter(wording.duration)
@@ -70,7 +67,7 @@ def finding_of(task: TaskStatus, finding: Finding) -> str:
 
 
 @register.simple_tag(takes_context=True)
-def job_link(context: RequestContext, job: "BadJob") -> str:
+def job_link(context: RequestContext, job: BadJob) -> str:
     name = f"{job.task.name} [{job.name}]" if job.name else job.task.name
     return _link(page_url(context.request, "task_detail", name=job.task.name, job=job.id), name)
 
