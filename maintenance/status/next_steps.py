@@ -103,12 +103,10 @@ def _for_holder(lease: str, holder: Call, now: float) -> str:
     if holder.hold_expired(now):
         return f"check that {process} has ended, then start a worker or run {_command('sweep')}"
     release = _command(f"release --fence {holder.hold.fence}", lease)
-    by_force = f"If it is hung, free the lease by force: {release}"
-    if not (task_id := holder.origin.task_id):
-        return f"look at the holder, {process}. {by_force}"
     return (
-        f"look at the holder, {process}, id {shell_word(task_id)}. To stop it at its next "
-        f"checkpoint: {_command('cancel', task_id)}. {by_force}"
+        f"look at the holder, {process}, id {shell_word(holder.public_id)}. To stop it at its next "
+        f"checkpoint: {_command('cancel', holder.public_id)}. If it is hung, free the lease by "
+        f"force: {release}"
     )
 
 

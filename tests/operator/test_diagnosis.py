@@ -47,8 +47,10 @@ def test_the_message_that_wakes_an_operator():
     assert " ".join(diagnose(status, task)) == (
         "backup starved for 2 h 10 min (limit 10 min). Last success 26 h ago. `heavy` is held by "
         "reindex on worker-3 for 95 min, heartbeat 4 s ago, no checkpoint for 80 min. "
-        "Earlier blocker: sync, 35 min. Next: look at the holder, pid 0 on worker-3. If it is "
-        "hung, free the lease by force: `manage.py maintenance release --fence 1 heavy`."
+        "Earlier blocker: sync, 35 min. Next: look at the holder, pid 0 on worker-3, id "
+        f"{holder.id}. To stop it at its next checkpoint: `manage.py maintenance cancel "
+        f"{holder.id}`. If it is hung, free the lease by force: `manage.py maintenance release "
+        "--fence 1 heavy`."
     )
 
 

@@ -57,8 +57,9 @@ def test_admin_why_and_alert_end_alike_with_the_holder(stage, admin_client, aler
     assert state("backup") == "ok"
 
 
-def test_an_overrunning_run_is_named_and_a_healthy_one_needs_nothing(stage):
-    held = stage.start(stage.task("sync", max_hold=600))
+@pytest.mark.parametrize("limit", ["max_hold", "stall_after"])
+def test_a_run_past_its_limit_is_named_and_a_healthy_one_needs_nothing(stage, limit):
+    held = stage.start(stage.task("sync", **{limit: 600}))
     assert not why("sync")[-1].startswith("Next")
     stage.pass_time(700)
     assert held.result.id in why("sync")[-1]
