@@ -56,5 +56,5 @@ lock:
 	$(COMPILE) $(ARGS) pyproject.toml --extra apprise --extra metrics --group dev --group newest \
 		--python-version 3.14 -o requirements/newest.txt
 	$(COMPILE) $(ARGS) --group mysql --python-version 3.11 -o requirements/mysql.txt
-	$(COMPILE) $(ARGS) --group benchmarks --constraint requirements/oldest.txt \
+	$(COMPILE) $(ARGS) --group benchmarks --constraint requirements/middle.txt \
 		--python-version 3.11 -o requirements/benchmarks.txt

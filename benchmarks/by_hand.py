@@ -14,6 +14,15 @@ _FOREVER = 86400
 _holds = {}
 
 
+def connection_kept():
+    """As in a worker, whose store keeps its connection between calls."""
+    try:
+        from maintenance.store import database
+    except ImportError:  # release 0.1
+        from maintenance.store import lines as database
+    return database.main.kept_open()
+
+
 def next_message():
     with current_app.pool.acquire(block=True) as broker:
         queue = current_app.conf.task_default_queue

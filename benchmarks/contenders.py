@@ -1,9 +1,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchmarks.sites import new_site
 
 OURS = "django-celery-maintenance"
+OTHER_CHECKOUT = "The other checkout"
 OUR_APPS = ("maintenance",)
 PGLOCK_APPS = ("pgactivity", "pglock")
 
@@ -17,9 +19,11 @@ class Contender:
     apps: tuple[str, ...] = ()
     settings: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)  # for the guard, by task name
+    checkout: Path | None = None  # of this library, if not the present one
 
     def site(self, tasks, **settings):
-        return new_site(tasks, apps=self.apps, CONTENDER=self, **self.settings, **settings)
+        settings |= {"CONTENDER": self, **self.settings}
+        return new_site(tasks, apps=self.apps, checkout=self.checkout, **settings)
 
     def task(self, name, body, lock):
         return self.guard(name, body, lock, **self.options.get(name, {}))

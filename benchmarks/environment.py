@@ -13,7 +13,7 @@ def enter(*, with_mysql):
     """Install what is missing, and start this program again inside the environment."""
     if Path(sys.prefix).resolve() == VENV.resolve():
         return
-    for lock in ["oldest", "benchmarks", *(["mysql"] if with_mysql else [])]:
+    for lock in ["middle", "benchmarks", *(["mysql"] if with_mysql else [])]:
         variables = [f"PYTHON={sys.executable}", f"VENV={VENV}", f"LOCK=requirements/{lock}.txt"]
         subprocess.run(["make", "--silent", "env", *variables], cwd=REPOSITORY, check=True)
     python = VENV / "bin" / "python"

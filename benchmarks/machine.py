@@ -14,7 +14,7 @@ import redis
 from benchmarks.environment import REPOSITORY
 from benchmarks.sites import DATABASE_URLS, REDIS_URL
 
-PACKAGES = ("Django", "Celery", "psycopg", "celery-once", "django-pglock", "Procrastinate")
+PACKAGES = ("Django", "Celery", "psycopg", "celery-once", "DBOS", "django-pglock", "Procrastinate")
 
 
 def describe():

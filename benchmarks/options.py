@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-PARTS = ("throughput", "incident", "growth", "surfaces")
+PARTS = ("throughput", "incident", "growth", "fairness", "surfaces")
 DATABASES = ("sqlite", "postgresql", "mariadb")
 
 
@@ -20,6 +20,13 @@ def parse(arguments):
     add("--rounds", type=_positive, help="how often to repeat each measurement")
     add("--only", type=_names, metavar="A,B", help="just these contenders, experiments or sizes")
     add("--tasks", type=_positive, help="throughput: tasks per round")
+    add("--large", action="store_true", help="fairness: 10,000 tenants and jobs, and 200,000 calls")
+    add(
+        "--against",
+        type=_checkout,
+        metavar="PATH",
+        help="throughput, and growth's decisions: another checkout of this library to compare with",
+    )
     add("--at-once", type=_positive, default=5, help="incident: contenders replayed side by side")
     add("--databases", type=_names, default=DATABASES, metavar="A,B", help="surfaces: just these")
     add("--saved", action="store_true", help="report the last saved figures and measure nothing")
@@ -41,6 +48,12 @@ def picked(known, wanted):
 
 def _names(text):
     return text.split(",")
+
+
+def _checkout(text):
+    if not Path(text, "maintenance", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError("must be a folder with the package `maintenance` in it")
+    return Path(text).resolve()
 
 
 def _positive(text):

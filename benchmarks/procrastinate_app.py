@@ -23,22 +23,22 @@ app = procrastinate.App(connector=procrastinate.PsycopgConnector(kwargs=_login))
 
 
 @functools.cache
-def _opened():
+def opened():
     return app.open()
 
 
 def create_tables():
-    _opened().schema_manager.apply_schema()
+    opened().schema_manager.apply_schema()
 
 
 def defer_unless_queued(job):
-    _opened()
+    opened()
     with contextlib.suppress(procrastinate.exceptions.AlreadyEnqueued):
         job.defer()
 
 
-def work():
+def work(concurrency=POOL_SIZE):
     django.setup()
     for module in settings.CELERY_IMPORTS:
         import_module(module)
-    app.run_worker(concurrency=POOL_SIZE, fetch_job_polling_interval=POLL_SECONDS)
+    app.run_worker(concurrency=concurrency, fetch_job_polling_interval=POLL_SECONDS)

@@ -2,6 +2,8 @@
 
 import os
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 from tests.harness import Site, environment
 
@@ -27,11 +29,13 @@ def require(condition, problem):
         raise InvalidRunError(problem)
 
 
-def new_site(tasks, *, apps=("maintenance",), database="postgresql", **settings):
-    return Site(
+def new_site(tasks, *, apps=("maintenance",), database="postgresql", checkout=None, **settings):
+    """With `checkout`, the site runs that copy of the library instead of this one."""
+    site = Site(
         tasks,
         database_url=DATABASE_URLS[database],
         broker_url=REDIS_URL,
+        migrate=not checkout,
         settings={
             "INSTALLED_APPS": [*apps, "tests.harness.inside"],
             "ROOT_URLCONF": None,
@@ -39,6 +43,21 @@ def new_site(tasks, *, apps=("maintenance",), database="postgresql", **settings)
             **settings,
         },
     )
+    if checkout:
+        with ExitStack() as on_error:
+            on_error.enter_context(site)
+            # A site's processes look for modules in its directory first.
+            (site.directory / "maintenance").symlink_to(checkout / "maintenance")
+            require(site.call(library_in_use) == checkout, f"{checkout} was not imported.")
+            site.manage("migrate")
+            on_error.pop_all()
+    return site
+
+
+def library_in_use():
+    import maintenance
+
+    return Path(maintenance.__file__).resolve().parents[1]
 
 
 def start_worker(site, **options):

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from benchmarks import by_hand, history
+from benchmarks.contenders import OTHER_CHECKOUT
 from benchmarks.figures import caption, column, interleaved, ratios, spread, table
 from benchmarks.growth.stopwatch import time_cycles
 from benchmarks.seeding import SHARED_LEASE, analyze, seed_history
@@ -16,9 +17,18 @@ _PARK_BATCH = 500
 def measure(options):
     large = (300, 20_000) if options.quick else (10_000, 1_000_000)
     sizes = {"small": (10, 10), "large": large}
+    checkouts = dict.fromkeys(sizes)
+    if options.against:
+        # Release 0.1 allows 10,000 waiting calls of a task, and a cycle parks one more.
+        sizes["large"] = (min(large[0], 9_990), large[1])
+        checkouts |= {f"other {size}": options.against for size in sizes}
+        sizes |= {f"other {size}": counts for size, counts in sizes.items()}
     rounds = {size: [] for size in sizes}
     with ExitStack() as stack:
-        sites = {size: stack.enter_context(new_site("benchmarks.growth.tasks")) for size in sizes}
+        sites = {
+            size: stack.enter_context(new_site("benchmarks.growth.tasks", checkout=checkout))
+            for size, checkout in checkouts.items()
+        }
         for size, site in sites.items():
             _fill(site, *sizes[size])
         for site in sites.values():
@@ -60,5 +70,16 @@ def report(figures):
                 " and ".join(spread(column(own, "statements")) for own in (small, large)),
             )
         )
-    sizes = [f"{waiting:,} waiting, {runs:,} runs" for waiting, runs in figures["sizes"].values()]
-    return f"{caption(rounds['small'])}\n\n{table(['', *sizes, 'Cost', 'Statements'], rows)}"
+    sizes = ["{:,} waiting, {:,} runs".format(*figures["sizes"][x]) for x in ("small", "large")]
+    parts = [caption(rounds["small"]), table(["", *sizes, "Cost", "Statements"], rows)]
+    if "other small" in rounds:
+        parts.append(table([f"Cost against: {OTHER_CHECKOUT.lower()}", *sizes], _compared(rounds)))
+    return "\n\n".join(parts)
+
+
+def _compared(rounds):
+    def cost(name, size):
+        own, other = ([r[name]["seconds"] for r in rounds[x]] for x in (size, f"other {size}"))
+        return f"{spread(ratios(own, other), 'x', 2)} of {1000 * median(other):.2f} ms"
+
+    return [(name, cost(name, "small"), cost(name, "large")) for name in rounds["small"][0]]

@@ -32,8 +32,6 @@ def inside_body(number):
 
 def time_cycles(count):
     """Each cycle runs one waiting call and parks a new one, so the queue keeps its length."""
-    from maintenance.store import database
-
     watch = Stopwatch()
 
     def while_holding():
@@ -43,7 +41,7 @@ def time_cycles(count):
         watch.stop("Defer")
         _run(watch, by_hand.receive("free", 0), "Acquire a free lease", "Release it")
 
-    with database.main.kept_open(), statements.watching(watch.tally):
+    with by_hand.connection_kept(), statements.watching(watch.tally):
         for _ in range(count):
             woken = by_hand.request_for(by_hand.next_message())
             _run(watch, woken, "Acquire when woken", "Release and wake the next", while_holding)

@@ -1,8 +1,10 @@
 """Empty tasks on free locks, through one prefork worker: what does the guard itself cost?"""
 
+from dataclasses import replace
+
 from benchmarks import drains, guards, history
 from benchmarks.backlog import prefill
-from benchmarks.contenders import OUR_APPS, OURS, PGLOCK_APPS, Contender
+from benchmarks.contenders import OTHER_CHECKOUT, OUR_APPS, OURS, PGLOCK_APPS, Contender
 from benchmarks.figures import caption, column, interleaved, progress, ratios, spread, table
 from benchmarks.options import picked
 from benchmarks.sites import POOL_SIZE, require, start_worker, wait_for_entries
@@ -19,7 +21,9 @@ CONTENDERS = {
     "unguarded": Contender("No lock, app not installed", guards.unguarded),
     "unguarded-app": Contender("No lock, app installed", guards.unguarded, OUR_APPS),
 }
+LABELS = {name: each.label for name, each in CONTENDERS.items()} | {"other": OTHER_CHECKOUT}
 COMPARISONS = (
+    ("ours", "other"),
     ("ours", "pglock"),
     ("ours-reuse", "pglock-reuse"),
     ("ours", "once"),
@@ -30,11 +34,14 @@ WARM_UP = 200
 
 
 def measure(options):
-    names = picked(CONTENDERS, options.only)
+    contenders = {name: CONTENDERS[name] for name in picked(CONTENDERS, options.only)}
+    if options.against:
+        contenders["other"] = replace(CONTENDERS["ours"], checkout=options.against)
+    names = list(contenders)
     count = options.tasks or (200 if options.quick else 2500)
     rounds = {name: [] for name in names}
     for name in interleaved(names, options.rounds or (1 if options.quick else 5)):
-        rounds[name].append(figures := drain(CONTENDERS[name], count))
+        rounds[name].append(figures := drain(contenders[name], count))
         progress(f"{name}: {figures['per_second']:.0f} tasks/s")
     return {"tasks": count, "rounds": rounds}
 
@@ -59,11 +66,11 @@ def report(figures):
     rounds = figures["rounds"]
     rates = {name: column(own, "per_second") for name, own in rounds.items()}
     speeds = [
-        (CONTENDERS[name].label, spread(rates[name]), spread(column(own, "cpu", 1000), " ms", 2))
+        (LABELS[name], spread(rates[name]), spread(column(own, "cpu", 1000), " ms", 2))
         for name, own in rounds.items()
     ]
     compared = [
-        (CONTENDERS[a].label, CONTENDERS[b].label, spread(ratios(rates[a], rates[b]), "x", 2))
+        (LABELS[a], LABELS[b], spread(ratios(rates[a], rates[b]), "x", 2))
         for a, b in COMPARISONS
         if a in rates and b in rates
     ]

@@ -1,0 +1,7 @@
+from benchmarks import guards
+from benchmarks.fairness.crowds import TASKS, inside_body
+from benchmarks.seeding import SHARED_LEASE
+
+for name in TASKS:
+    guards.lease(name, inside_body, SHARED_LEASE)
+guards.lease("keyed", inside_body, SHARED_LEASE, key="{number}")
