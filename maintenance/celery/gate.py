@@ -63,7 +63,7 @@ class Gate(Run):
         self._task, self._request, self._incoming = task, task.request, incoming
         self._guard = guard
         self._keeps_result = results.is_kept(task, incoming.request)
-        self._stores_deferred = self._keeps_result and config().deferred_state is not None
+        self._stores_deferred = self._keeps_result and results.takes_deferred_state(task.backend)
 
     def run(self, args: Any, kwargs: Any, body: Callable[[], Any]) -> Any:
         verdict = self._arrive(args, kwargs)

@@ -14,7 +14,7 @@ from maintenance.outcomes import DeferralOutcome
 from .internals import result_meta
 
 #: The failure of a run that stores the state itself, and raises `Ignore` to keep it.
-STORED_FAILURE = "stored FAILURE"
+STORED_FAILURE = "marked itself as failed"
 
 
 def is_kept(task: Any, request: Mapping[str, Any]) -> bool:
@@ -23,6 +23,13 @@ def is_kept(task: Any, request: Mapping[str, Any]) -> bool:
     if ignored is None:
         ignored = getattr(task, "ignore_result", False)
     return not (ignored or isinstance(task.backend, DisabledBackend))
+
+
+def takes_deferred_state(backend: Any) -> bool:
+    """A result model that lists its states, as Nautobot's does, breaks on any other."""
+    state, model = config().deferred_state, getattr(backend, "TaskModel", None)
+    choices = model._meta.get_field("status").flatchoices if model else ()
+    return state is not None and (not choices or state in dict(choices))
 
 
 def mark_deferred(backend: Any, request: Context, outcome: DeferralOutcome) -> None:

@@ -11,6 +11,8 @@ from celery import Celery, Task
 from celery.schedules import crontab
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
+from django.db import models
+from django.test.utils import isolate_apps
 
 from maintenance import Deferred, LeasedTask, current_hold, hold
 from maintenance.celery import discovery
@@ -73,6 +75,21 @@ def test_deferred_state(stage, settings, outcomes, setting, shown):
         assert (call.state, len(outcomes)) == (shown, 1)
     stage.work()
     assert call.state == "SUCCESS"
+
+
+@pytest.mark.parametrize(("listed", "shown"), [("STARTED", "PENDING"), ("DEFERRED", "DEFERRED")])
+def test_a_result_model_gets_only_a_state_that_it_lists(stage, monkeypatch, listed, shown):
+    with isolate_apps("maintenance"):
+
+        class JobResult(models.Model):  # noqa: DJ008
+            status = models.CharField(max_length=20, choices=[(listed, listed)])
+
+            class Meta:
+                app_label = "maintenance"
+
+    monkeypatch.setattr(type(stage.app.backend), "TaskModel", JobResult, raising=False)
+    with hold("heavy"):
+        assert stage.call(stage.task("backup")).state == shown
 
 
 @pytest.mark.parametrize("wrong", ["SUCCESS", "revoked", "", 1])
