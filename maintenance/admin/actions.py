@@ -218,10 +218,10 @@ def clear(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
 
     return Proposal(
         title=f"Clear {'one alarm' if job else 'the failures'} of {label(name)}",
-        button="Clear this alarm" if job else f"Clear {what}",
+        button=("Clear this alarm" if job else f"Clear {what}") if shown else "",
         explanation=[
             *(f"{headline(task, finding)}." for finding in shown[:_MOST_LISTED]),
-            f"This clears {what}, and drops no call.",
+            f"This clears {what}, and drops no call." if shown else "No job has a failure.",
             "A call that waits or runs for too long goes on alarming.",
         ],
         alternatives=[

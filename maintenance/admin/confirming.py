@@ -40,7 +40,7 @@ class Answer(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Proposal:
     title: str
-    button: str
+    button: str  # empty if there are only `alternatives`
     explanation: list[str]
     premise: str
     form: ReasonForm

@@ -35,10 +35,10 @@ class RestoredCalls(Subcommand):
         task = options.task and find_task(status, options.task).name
         if options.action in ("run", "drop"):
             run = options.action == "run"
-            for name, count in deploys.decide_restored(
-                task, operator_from(options), run=run
-            ).items():
-                self.say(f"{'Queued' if run else 'Dropped'} {plural(count, 'call')} of {name!r}.")
+            verb, by = "Queued" if run else "Dropped", operator_from(options)
+            with self.acting():
+                for name, count in deploys.decide_restored(task, by, run=run).items():
+                    self.say(f"{verb} {plural(count, 'call')} of {name!r}.")
             return
         if options.action == "mark":
             if task:

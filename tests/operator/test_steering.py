@@ -10,11 +10,12 @@ from django.db import transaction
 from maintenance import current_hold, hold
 from maintenance.exceptions import CancelledError, Defer
 from maintenance.metrics import _Gauges
-from maintenance.models import Action, Cursor, Run
+from maintenance.models import Action, Call, Cursor, Run
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.store.session import Session
+from maintenance.testing import busy
 from tests.contract.stage import LONG_TTL, state, streak
 
 from .admin_pages import rows, url, words
@@ -250,3 +251,35 @@ def test_the_page_of_parked_calls_is_paged(stage, admin_client, monkeypatch):
     pages = [rows(admin_client.get(url("task_parked", name="sync", p=p)), "parked") for p in (1, 2)]
     assert [len(page) for page in pages] == [2, 1]
     assert {row.split()[0] for page in pages for row in page} == ids
+
+
+def test_a_stall_is_announced(stage, alerts):
+    stage.start(stage.task("sync", stall_after=600))
+    stage.pass_time(700)
+    maintenance("sweep")
+    assert [alert.state for alert in alerts] == ["stalled"]
+
+
+def test_a_cancelled_run_is_not_repeated_when_its_hold_is_lost(stage, revoked):
+    held = stage.expect(stage.task("sync"))
+    message = stage.messages()
+    stage.run_held(held, message)
+    stage.execute(message)  # The broker delivers it again.
+    maintenance("cancel", held.result.id)
+    actions.release("heavy", held.hold.fence, OPS)
+    stage.work()
+    held.end()
+    assert (held.result.state, revoked, stage.runs) == ("REVOKED", [held.result.id], ["sync"])
+
+
+def test_a_dead_holder_cannot_be_cancelled(stage):
+    with busy("heavy"):  # It has no heartbeat.
+        stage.pass_time(86401, sweep=False)
+        assert "Release the hold instead" in maintenance("cancel", Call.objects.get().id).error
+
+
+def test_clearing_is_not_offered_for_failures_that_are_not_there(stage, admin_client):
+    stage.start(stage.task("sync", stall_after=600))
+    stage.pass_time(700)
+    page = admin_client.get(url("task_clear", name="sync"))
+    assert ("No job has a failure" in page.text, 'name="ticket"' in page.text) == (True, False)
