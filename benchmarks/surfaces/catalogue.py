@@ -130,6 +130,10 @@ SURFACES = {
     "Admin: tasks": _page("task_changelist"),
     "Admin: tasks, searched": _page("task_changelist", q=SHARED_LEASE),
     "Admin: one task": _page("task_detail", name=_TASK),
+    "Admin: one task, runs searched": _page("task_detail", name=_TASK, q="KeyError"),
+    "Admin: jobs": _page("jobstate_changelist"),
+    "Admin: jobs, searched": _page("jobstate_changelist", q="tenant-10 ValueError"),
+    "Admin: front page": _step(_get, "/admin/"),
     "Admin: streaks": _page("deferral_changelist"),
     "Admin: leases": _page("lease_changelist"),
     **{
