@@ -1,5 +1,6 @@
 """An action does what its page showed, once, or nothing."""
 
+import html
 import socket
 import time
 from collections.abc import Callable
@@ -287,3 +288,12 @@ def test_a_send_that_fails_midway_is_not_called_a_success(stage, admin_client, m
     monkeypatch.setattr(stage.task("dump"), "apply_async", lambda *_, **__: 1 / 0)
     page = open_form(admin_client, url("task_run", name="dump"))()
     assert (levels(page), "may or may not" in words(page)) == ([messages.WARNING], True)
+
+
+def test_a_jobs_page_offers_to_clear_and_list_only_that_job(stage, admin_client):
+    failing_tenants(stage)
+    stage.start(stage.task("io", lease="io"))
+    stage.call(stage.app.tasks["sync"], 3)
+    job = read_status().task("sync").troubles()[0].job.id
+    markup = html.unescape(admin_client.get(url("task_detail", name="sync", job=job)).text)
+    assert all(url(page, name="sync", job=job) in markup for page in ("task_clear", "task_parked"))

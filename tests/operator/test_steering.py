@@ -134,7 +134,8 @@ def test_a_holder_without_checkpoints_is_stalled_until_its_next(stage):
     assert state("sync") == "running"
     stage.pass_time(200)
     assert (state("sync"), maintenance("check").code) == ("stalled", 2)
-    assert "stalled: no checkpoint for" in maintenance("why", "sync").out
+    why = maintenance("why", "sync").out
+    assert ("stalled: no checkpoint for" in why, held.result.id in why) == (True, True)
     held.hold.checkpoint()
     assert state("sync") == "running"
 
