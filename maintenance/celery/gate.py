@@ -103,7 +103,7 @@ class Gate(Run):
             token=new_token(incoming.delivery.key),
             origin=Origin(storable(request.id), spec.app or "", incoming.queue, incoming.schedule),
         )
-        # What follows a call in a canvas, or an earlier attempt's caller, needs that very call.
+        # A canvas member or a retry never merges, because something awaits its own result.
         awaited = request.chain or request.chord or request.callbacks or request.group
         return Arrival(
             call=call,

@@ -18,8 +18,8 @@ class Check(Subcommand):
     """Print one line, and exit as monitoring systems expect.
 
       0  OK
-      1  WARNING   a task is overrunning, or paused for longer than its max_wait
-      2  CRITICAL  a task is starved, overdue, failing or stalled
+      1  WARNING   for example, a task is overrunning, or paused for longer than its max_wait
+      2  CRITICAL  for example, a task is starved, overdue or failing
       3  UNKNOWN   the database cannot be read or written, or the command line is wrong
 
     Needs no broker or worker.

@@ -294,7 +294,7 @@ class Migration(migrations.Migration):
         ),
         migrations.RenameField("alarm", "task", "id"),
         migrations.RemoveField("alarm", "version"),
-        migrations.AlterField("alarm", "told", models.CharField(max_length=64)),
+        migrations.AlterField("alarm", "told", models.CharField(max_length=255)),
         *_add(
             "alarm",
             task=NameField(default=""),

@@ -11,7 +11,7 @@ class Alarm(Table):
     id = NameField(primary_key=True)  # the job's; the task's name in a row from format 1
     task = NameField()
     job_name = ExactTextField()
-    told = models.CharField(max_length=64)
+    told = models.CharField(max_length=255)
     raised_at = models.FloatField()
     good_since = models.FloatField(null=True)
     calm_seconds = models.FloatField()

@@ -137,6 +137,8 @@ class Message(Table):
 
 
 class Cursor(Table):
+    """A call's last checkpoint, shared with its retries."""
+
     cursor_key = models.CharField(primary_key=True, max_length=32)
     value = ExactTextField()
     stored_at = models.FloatField()

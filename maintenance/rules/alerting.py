@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from .states import CRITICAL, RANK, State
+from .states import CRITICAL, RANK, WARNINGS, State
 
 #: A job that turns bad again after less than this is flapping.
 RELAPSE_SECONDS = 2 * 3600
 _SHORTEST_CALM = 10 * 60
-_WARNINGS = {State.OVERRUNNING, State.PAUSED}
 _FIRST_RETRY, _LONGEST_RETRY = 5, 10 * 60
 
 
@@ -31,6 +30,8 @@ class Alarm(NamedTuple):
 
 
 class Step(NamedTuple):
+    """An alarm after one look at its job, and what to announce, if anything."""
+
     alarm: Alarm
     change: Change | None = None
     state: State = State.OK  # the one to announce
@@ -52,7 +53,7 @@ def advance(alarm: Alarm, state: State | None, now: float, *, failed: bool = Fal
     if bad and not alarm.told:
         return Step(_raised(alarm, bad, now), Change.RAISED, bad[0])
     if bad:
-        known = alarm.told | _WARNINGS if alarm.told & CRITICAL else alarm.told
+        known = alarm.told | WARNINGS if alarm.told & CRITICAL else alarm.told
         news = [found for found in bad if found not in known]
         alarm = alarm._replace(told=alarm.told.union(news), good_since=None)
         return Step(alarm, Change.WORSENED, news[0]) if news else Step(alarm)

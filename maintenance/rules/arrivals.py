@@ -50,6 +50,8 @@ class Delivery(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class Arrival:
+    """A call that asks to start now. The answer is a `Verdict`."""
+
     call: Call
     process: Process
     delivery: Delivery = Delivery()  # noqa: RUF009

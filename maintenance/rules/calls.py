@@ -37,6 +37,8 @@ class Nesting(NamedTuple):
 
 
 class Wait(NamedTuple):
+    """Since when a deferred call has waited."""
+
     deferred_since: float  # its first deferral
     waiting_since: float  # since it last had a turn
 
@@ -52,6 +54,8 @@ class Wake(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where a call stands in the queues of its leases."""
+
     joined_at: float
     sequence: int
 

@@ -16,6 +16,8 @@ REPLACED = "replaced by "
 
 
 class Ending(NamedTuple):
+    """How a run ended, as its process saw it."""
+
     result: Result
     error: str = ""  # an exception's class, never its message, which may quote arguments
     block: Block = Block("")  # why it stepped aside or deferred itself

@@ -1,4 +1,4 @@
-"""What an action's page showed, as text that differs once that has changed.
+"""Fingerprints of what a confirmation page showed, to detect a stale confirmation.
 
 Each is worked out twice: for the page, and again inside the action's own transaction.
 """

@@ -68,7 +68,7 @@ class Block(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """Where a newcomer among a task's jobs starts, in seconds held. See `shares`."""
+    """The share that a newly waiting job starts with. See `shares`."""
 
     share: float = 0
     #: Held by newcomers since another job's last turn. Later ones start that much further back,
@@ -152,6 +152,8 @@ class Run(NamedTuple):
 
 
 class PastRun(NamedTuple):
+    """What history says of an earlier run of a call, to recognise a redelivery."""
+
     fence: int
     result: str
     token: str

@@ -8,11 +8,15 @@ from .schedules import RETURN_SECONDS, Schedule, ScheduleState, owed_at, period_
 
 
 class Edit(NamedTuple):
+    """One schedule's stored state, before and after a change."""
+
     before: ScheduleState | None  # it may have another name
     after: ScheduleState | None
 
 
 class Moment(NamedTuple):
+    """When edits are being looked at."""
+
     now: float
     edited_at: float  # when the changes that are not stored yet are taken to have been made
     read_timing: Callable[[str], Schedule]  # from `Schedule.timing`

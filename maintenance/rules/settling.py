@@ -25,6 +25,8 @@ Verdicts = dict[str, Block | None]
 
 
 class Outcome(NamedTuple, Generic[T]):
+    """What a decision returns."""
+
     value: T  # what the event returned
     changes: Changes
     effects: Effects

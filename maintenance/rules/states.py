@@ -33,7 +33,13 @@ class State(StrEnum):
 
 RANK = {state: rank for rank, state in enumerate(State)}
 CRITICAL = frozenset({State.STARVED, State.OVERDUE, State.FAILING, State.STALLED})
-_SEVERITY = {State.UNKNOWN: 3, **dict.fromkeys(CRITICAL, 2), State.OVERRUNNING: 1}
+WARNINGS = frozenset({State.OVERRUNNING, State.PAUSED})
+_GOOD = (State.RUNNING, State.WAITING, State.OK, State.NEW)
+_SEVERITY = {
+    state: severity
+    for severity, states in enumerate((_GOOD, WARNINGS, CRITICAL, [State.UNKNOWN]))
+    for state in states
+}
 
 
 class Wait(NamedTuple):
@@ -94,7 +100,7 @@ class Finding(NamedTuple):
         """As monitoring systems read an exit code: 0 fine, 1 warning, 2 critical, 3 unknown."""
         if self.state == State.PAUSED:
             return int((self.seconds or 0) > (self.limit or inf))
-        return _SEVERITY.get(self.state, 0)
+        return _SEVERITY[self.state]
 
 
 def findings(facts: Facts, pauses: Sequence[Pause], now: float) -> list[Finding]:

@@ -109,7 +109,7 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     if name:
         yield f"This concerns `{name}`."
     own = [f for f in task.findings if f.severity and task.job_of(f).id == job.id]
-    for state in (State.STARVED, State.OVERDUE, State.FAILING, State.STALLED, State.OVERRUNNING):
+    for state in (state for state in State if state not in (State.UNKNOWN, State.PAUSED)):
         other = next((finding for finding in own if finding.state == state), worst)
         if other.state != worst.state:
             yield f"Also {summary(other)}."

@@ -64,7 +64,8 @@ def read_ledger() -> Ledger:
     ledger = Ledger(orm.now(), version.first() or 0, {}, {}, [])
     rows = models.Alarm.objects.values_list(*Subject._fields, *Alarm._fields)
     for job_id, task, name, told, *rest in rows:
-        alarm = Alarm(frozenset(map(State, told.split())), *rest)
+        # A newer release may have announced a state that this one does not know.
+        alarm = Alarm(frozenset(state for state in State if state in told.split()), *rest)
         if task and job_id == task:
             ledger.of_tasks[task] = alarm
         else:

@@ -49,6 +49,15 @@ def test_an_old_failure_does_not_mask_a_new_starvation(stage, ship, alerts, orde
     assert ("ZeroDivisionError" in alerts[1].message) == (order == 1)
 
 
+def test_a_state_that_only_a_newer_release_knows_stops_no_alert(stage, ship, alerts):
+    stage.call(ship, 1, 0)
+    sweep()
+    Alarm.objects.update(told="failing novel")
+    stage.call(ship, 1, 1)
+    sweep()
+    assert told(alerts)[1:] == [("order-1", "recovered", "ok")]
+
+
 def test_each_job_recovers_alone(stage, ship, alerts):
     for order, divisor in [(1, 0), (2, 0), (1, 1)]:
         stage.call(ship, order, divisor)
