@@ -64,13 +64,22 @@ def _announce() -> list[Alert]:
         if change:
             incident = seen.alarm if change == Change.FORGOTTEN else new
             raised.append(compose(seen, change, state, incident, status, ledger.now))
-    raised.sort(key=lambda alert: (-alert.severity, RANK[State(alert.state or State.NEW)]))
+    raised = _in_order(raised)
     keys = [target.key for target in targets_of(config().notify)]
     # While the status is unsound no job is looked at, so its failure is still owed an alert.
     spent = ledger if status.sound else ledger._replace(failures=[], of_tasks={})
     if not (changed or spent.failures or spent.of_tasks):
         return []
     return raised if alerts.store(spent, changed, texts.of_review(raised), keys) else []
+
+
+def _in_order(raised: list[Alert]) -> list[Alert]:
+    """Worst first. But where an edit has given a name to another job, the old one's end leads."""
+    raised = sorted(raised, key=lambda a: (-a.severity, RANK[State(a.state or State.NEW)]))
+    places: dict[tuple[str, str], int] = {}
+    for alert in raised:
+        places.setdefault((alert.task_name, alert.job), len(places))
+    return sorted(raised, key=lambda a: (places[a.task_name, a.job], a.change != Change.FORGOTTEN))
 
 
 def _signal(raised: list[Alert]) -> None:

@@ -116,7 +116,7 @@ def sent_by(schedules: Collection[Schedule]) -> dict[int, dict[str, Any]]:
     if not (ids := [schedule.id for schedule in schedules]):
         return {}
     # A range, because a list of ids could pass SQLite's limit on parameters.
-    rows = _rows().filter(pk__range=(min(ids), max(ids)))
+    rows = _rows().filter(pk__range=(min(ids), max(ids)), task__in={s.task for s in schedules})
     return {
         row["id"]: row for row in rows.values("id", "task", "args", "kwargs", "headers", *_ROUTING)
     }
@@ -142,9 +142,9 @@ def without_a_row(tasks: Collection[str], schedules: list[Schedule]) -> dict[str
     }
 
 
-def disabled() -> set[tuple[str, str]]:
-    """The task and name of each disabled schedule."""
-    return set(_rows().filter(enabled=False).values_list("task", "name"))
+def disabled() -> dict[str, str]:
+    """By name, the task of each disabled schedule."""
+    return dict(_rows().filter(enabled=False).values_list("name", "task"))
 
 
 def call_of(task: str, schedule_id: int) -> tuple[str, list[Any], dict[str, Any], dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Notices edits to beat's tables as they are made, so that no sweeper has to be running."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -30,42 +30,48 @@ def connect() -> None:
 
 def _before_beat_records_a_tick(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     """A schedule with no stored state counts from `last_run_at`, which beat is about to move."""
-    task = instance.task
+    name, task = instance.name, instance.task
     if instance.no_changes and not raw and task in guarded_tasks():
-        _reconcile_on_commit(lambda: set() if stored.is_tracked(instance.name) else {task}, using)
+        _reconcile_on_commit(lambda: {} if stored.is_tracked(name) else {name: task}, using)
 
 
 def _on_change(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     # Beat sets `no_changes` when it only saves its run count.
     if not (raw or (instance.no_changes and instance.enabled)):
-        _reconcile_on_commit({instance.task}.copy, using, [instance.name])
+        _reconcile_on_commit({instance.name: instance.task}.copy, using)
 
 
 def _on_timing_change(instance: Any, using: str, created: bool, raw: bool, **_: Any) -> None:
     if not (raw or created):
-        tasks = instance.periodictask_set.using(using).values_list("task", flat=True)
-        _reconcile_on_commit(lambda: set(tasks), using)
+        rows = instance.periodictask_set.using(using).values_list("name", "task")
+        _reconcile_on_commit(lambda: dict(rows), using)
 
 
 def _on_bulk_change(using: str, raw: bool = False, **_: Any) -> None:
     """Beat's admin actions say only that something changed. Every edit comes here: stay cheap."""
 
-    def switched_on_or_off() -> set[str]:
-        tasks = {task for task, _ in periodic_tasks.disabled() ^ stored.disabled()}
-        return tasks and tasks - unguarded_tasks()
+    def switched_on_or_off() -> dict[str, str]:
+        # By name alone, since a state keeps its task until the schedule is back.
+        off, known = periodic_tasks.disabled(), stored.disabled()
+        names = off.keys() ^ known.keys()
+        unguarded = unguarded_tasks() if names else ()
+        return {
+            n: task for n, task in (known | off).items() if n in names and task not in unguarded
+        }
 
     if not raw:
         _reconcile_on_commit(switched_on_or_off, using)
 
 
-def _reconcile_on_commit(
-    find_tasks: Callable[[], set[str]], using: str, names: Collection[str] = ()
-) -> None:
-    """This never fails the edit, since sweepers make up for whatever fails here."""
+def _reconcile_on_commit(find_edited: Callable[[], dict[str, str]], using: str) -> None:
+    """`find_edited` gives each edited schedule's task, by name.
+
+    This never fails the edit, since sweepers make up for whatever fails here.
+    """
 
     def attempt() -> None:
         with suppress(StoreUnavailableError), database.main.kept_open():
-            if tasks := find_tasks():
-                reconcile(tasks, names)
+            if edited := find_edited():
+                reconcile(set(edited.values()), list(edited))
 
     transaction.on_commit(attempt, using=using, robust=True)

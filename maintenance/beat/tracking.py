@@ -13,6 +13,9 @@ from maintenance.store import schedules as stored
 from . import periodic_tasks
 from .calls import ScheduledCalls, send_tick, twin_key_as, unguarded_tasks
 
+#: With more, all schedules are reconciled: a list could pass SQLite's limit on parameters.
+_MOST_NAMES = 500
+
 
 def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ()) -> None:
     """Store what is new or changed for these tasks, or all, and have the parked ticks follow.
@@ -22,11 +25,10 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
     if not periodic_tasks.installed():
         return
     # The states first, so that a schedule created meanwhile is not taken for a deleted one.
-    now, known = stored.now(), stored.read(tasks, names)
-    if tasks is not None and (former := {state.task for state in known.values()} - set(tasks)):
-        tasks = former.union(tasks)
-        known = stored.read(tasks)
+    now, (tasks, known) = stored.now(), _with_former_tasks(tasks, names)
     unguarded = unguarded_tasks()
+    if tasks is not None and not known and unguarded.issuperset(tasks):
+        return
     schedules = [
         schedule
         for schedule in periodic_tasks.read(tasks)
@@ -54,6 +56,19 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
     changes += _awaited(schedules, known, tasks, now)
     for state, app in schedule_edits.apply(changes, lease_sets, twin_key_as):
         send_tick(state, app)
+
+
+def _with_former_tasks(
+    tasks: Collection[str] | None, names: Collection[str]
+) -> tuple[Collection[str] | None, dict[str, ScheduleState]]:
+    """These tasks and those that the named schedules had, and the stored states of them all."""
+    if tasks is None or len(names) > _MOST_NAMES:
+        return None, stored.read()
+    known = stored.read(tasks, names)
+    if former := {state.task for state in known.values()} - set(tasks):
+        tasks = former.union(tasks)
+        known = stored.read(tasks)
+    return tasks, known
 
 
 def _is_done_with(

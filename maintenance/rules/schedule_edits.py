@@ -62,10 +62,12 @@ def _predecessors(
     free = {name: state for name, state in known.items() if state.timing is not None}
     found: dict[str, ScheduleState] = {}
     by_row = {state.row_id: state for state in free.values()}
+    present = {(schedule.name, schedule.call) for schedule in schedules}
     for schedule in schedules:
         # An id alone will not do: a table that was emptied may give it out again.
         old = by_row.get(schedule.id)
-        if old and (old.name == schedule.name or old.task == schedule.task):
+        renamed = old and old.task == schedule.task and (old.name, old.call) not in present
+        if old and (old.name == schedule.name or renamed):
             found[schedule.name] = free.pop(old.name)
     for schedule in schedules:
         if schedule.name not in found and schedule.name in free:

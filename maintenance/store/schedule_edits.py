@@ -13,7 +13,7 @@ from maintenance.rules.schedule_edits import Edit
 from maintenance.rules.schedules import ScheduleState
 from maintenance.rules.stages import WAITING, Stage
 
-from . import schedule_rows
+from . import alerts, schedule_rows
 from .rows import UNSTARTED_STAGES, names_from
 from .schedule_rows import COLUMNS, TABLE
 from .session import marks
@@ -50,6 +50,7 @@ class _Batch:
         self._tx, self._decision, self._session = tx, tx.decision, tx.session
         self._lease_sets, self._twin_key = lease_sets, twin_key
         self._resends: list[Resend] = []
+        self._handed_on: list[str] = []  # the ids of jobs whose record has passed to another
 
     def store(self, batch: Sequence[Edit]) -> list[Resend]:
         names = {state.name for edit in batch for state in edit if state}
@@ -68,6 +69,8 @@ class _Batch:
         schedule_rows.write(self._session, saved, COLUMNS[1:])
         for edit in edits:
             self._follow_with_job(*edit)
+        if self._handed_on:
+            alerts.note_cleared(self._session, self._handed_on)
         self._close_streaks(edits, parked)
         return self._resends
 
@@ -162,16 +165,17 @@ class _Batch:
     def _follow_with_job(self, before: ScheduleState | None, after: ScheduleState | None) -> None:
         """Give the job a state for calls sent by hand to find, and its former self's record."""
         job = after.job if after and not after.off_at else None
+        changes, now = self._decision.changes.job_states, self._decision.now
         former = None
         replaced = after is None or (job and before and job.id != before.job_id)
         if before and before.job_id and replaced and not self._is_on("job_id", before.job_id):
             former = self._job_state(before.job_id)
-        changes, now = self._decision.changes.job_states, self._decision.now
-        if former:
             # A one-off's row may be used again for unrelated work, so its failure does not move.
-            stays = former.failed_at and (job is None or (before and before.one_off))
-            changes[former.job.id] = replace(former, succeeded_at=None) if stays else None
-            former = None if stays else former
+            if former and former.failed_at and (job is None or before.one_off):
+                changes[before.job_id], former = replace(former, succeeded_at=None), None
+            else:
+                changes[before.job_id] = None
+                self._handed_on += [before.job_id] if job else []
         if not (after and job):
             return
         state, leases = self._job_state(job.id), self._lease_sets.get(job.id)

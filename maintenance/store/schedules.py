@@ -35,9 +35,9 @@ def is_tracked(name: str) -> bool:
 
 
 @orm.on_project_connection
-def disabled() -> set[tuple[str, str]]:
+def disabled() -> dict[str, str]:
     off = models.ScheduleState.objects.filter(off_at__isnull=False, row_id__isnull=False)
-    return set(off.values_list("task", "name"))
+    return dict(off.values_list("name", "task"))
 
 
 @orm.on_project_connection

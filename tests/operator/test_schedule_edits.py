@@ -12,7 +12,7 @@ from django.db import connection, transaction
 from django.db.migrations.loader import MigrationLoader
 from django_celery_beat.models import PeriodicTask
 
-from maintenance.beat import tracking
+from maintenance.beat import periodic_tasks, tracking
 from maintenance.models import Call, PastStreak
 from maintenance.status.current import read_status
 from maintenance.store import registry
@@ -34,6 +34,7 @@ from .schedule_tools import (
     recreate,
     runs_after_release,
 )
+from .test_alerts import sweep
 from .watched import go_to, now
 
 pytestmark = pytest.mark.usefixtures("django_on_stage_time")
@@ -210,14 +211,14 @@ def test_a_parked_tick_and_its_streak_survive(stage, backup, holder, change, ano
 
 
 @pytest.mark.parametrize(("minutes", "runs", "then"), [(59, 1, "overdue"), (61, 0, "new")])
-@pytest.mark.parametrize("sweep", [True, False])
-def test_all_is_back_only_within_an_hour(stage, backup, holder, minutes, runs, then, sweep):
+@pytest.mark.parametrize("swept", [True, False])
+def test_all_is_back_only_within_an_hour(stage, backup, holder, minutes, runs, then, swept):
     schedule = add(**every(1))
     stage.tick(backup)
     stage.pass_time(2 * HOUR)
     schedule.delete()
     assert state("backup") == "new"
-    stage.pass_time(minutes * 60, sweep=sweep)
+    stage.pass_time(minutes * 60, sweep=swept)
     recreate(schedule)
     assert ("overdue" if overdue() else state("backup")) == then
     assert runs_after_release(stage, holder) == runs
@@ -280,6 +281,37 @@ def test_after_an_edit_one_tick_runs_as_edited(
     assert (old.state, read_status().severity, streak("backup")) == ("REVOKED", 0, None)
 
 
+@pytest.mark.parametrize("sibling_saved", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "ran"), [({"args": '["orders"]'}, "orders"), ({"task": "other"}, "other")]
+)
+def test_a_tick_edited_and_disabled_in_one_save_runs_as_edited_once_it_is_back(
+    stage, backup, holder, backed_up, fields, ran, sibling_saved
+):
+    stage.task("other", lambda: backed_up.append("other"))
+    schedule, sibling = add(**every(1)), add("users", args='["users"]', **every(1))
+    old = stage.tick(backup)
+    edit(schedule, enabled=False, **fields)
+    if sibling_saved:
+        edit(sibling, description="saved meanwhile")
+    assert runs_after_release(stage, holder) == 0
+    edit(schedule, enabled=True)
+    stage.work()
+    assert (backed_up, old.state, streak("backup")) == ([ran], "REVOKED", None)
+
+
+def test_a_table_reloaded_in_another_order_keeps_each_tick_with_its_schedule(
+    stage, backup, holder, backed_up
+):
+    rows = [add(name, args=f'["{name}"]', **every(1)) for name in ("orders", "users")]
+    stage.tick(backup, "orders", headers={"periodic_task_name": "orders"})
+    rows[0].pk, rows[1].pk = rows[1].pk, rows[0].pk
+    connection.cursor().execute(f"DELETE FROM {PeriodicTask._meta.db_table}")
+    PeriodicTask.objects.bulk_create(rows)
+    runs_after_release(stage, holder)
+    assert backed_up == ["orders"]
+
+
 def test_an_edited_tick_that_is_lost_is_owed(stage, backup, holder):
     schedule = add(**every(24))
     stage.tick(backup)
@@ -310,6 +342,32 @@ def test_a_failure_moves_with_an_edit_and_the_edited_schedule_clears_it(stage, b
     assert state("backup") == "failing"
     stage.tick(backup, "orders")
     assert state("backup") == "ok"
+
+
+@pytest.mark.parametrize("bad", ["failing", "overdue"])
+def test_an_edit_of_a_bad_jobs_arguments_is_no_recovery(stage, backup, alerts, bad):
+    schedule = add(args='["missing"]', **every(1))
+    if bad == "failing":
+        stage.tick(backup, "missing")
+    else:
+        stage.pass_time(2 * HOUR)
+    sweep()
+    edit(schedule, args='["orders"]')
+    sweep()
+    stage.tick(backup, "orders")
+    sweep()
+    sweep()
+    assert [alert.change for alert in alerts] == ["raised", "forgotten", "raised", "recovered"]
+    assert alerts[0].job_id == alerts[1].job_id != alerts[2].job_id == alerts[3].job_id
+
+
+def test_a_failure_that_moves_before_its_review_is_announced_once(stage, backup, alerts):
+    schedule = add(args='["missing"]', **every(1))
+    stage.tick(backup, "missing")
+    edit(schedule, args='["orders"]')
+    sweep()
+    sweep()
+    assert [alert.change for alert in alerts] == ["raised"]
 
 
 def test_a_failure_stays_with_a_job_that_another_schedule_still_sends(stage, backup):
@@ -374,6 +432,18 @@ def test_a_task_with_no_guard_is_never_overdue(stage, was_guarded, only_workers_
     assert read_status().severity == 0
     tracking.reconcile()
     assert [task.state for task in read_status().tasks] == ["ok"] * was_guarded
+
+
+def test_a_save_reads_no_schedules_of_a_task_with_no_guard(stage, backup, monkeypatch):
+    registry.register_unguarded(["remind"], [])
+    ours = [add(**every(1))]
+    reminder = add("reminder", task="remind", **every(1))
+    ours.append(add("users", args='["users"]', **every(1)))
+    assert periodic_tasks.sent_by(periodic_tasks.read(["backup"])).keys() == {s.pk for s in ours}
+    reads = []
+    monkeypatch.setattr(periodic_tasks, "read", lambda tasks: reads.append(tasks) or [])
+    edit(reminder, args="[1]")
+    assert not reads
 
 
 def test_a_run_from_beats_admin_is_a_call_of_the_job_and_no_tick(
