@@ -1,4 +1,4 @@
-"""A Prometheus endpoint. It needs a line in the project's URLconf."""
+"""A Prometheus endpoint. It needs the `metrics` extra, and a line in the project's URLconf."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -10,6 +10,9 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.crypto import constant_time_compare
 from django.views import View
 from django.views.decorators.cache import never_cache
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from .conf import config
 from .rules.progress import Progress
@@ -42,8 +45,8 @@ class MetricsView(View):
     def get(self, request: HttpRequest) -> HttpResponse:
         if not self._admits(request):
             return HttpResponse("Forbidden\n", status=403, content_type="text/plain")
-        text = "".join(_Gauges(read_status()).collect())
-        return HttpResponse(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return HttpResponse(encode(_Gauges(read_status())), content_type=content_type)
 
     def _admits(self, request: HttpRequest) -> bool:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
@@ -104,19 +107,19 @@ _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
 }
 
 
-class _Gauges:
+class _Gauges(Collector):
     def __init__(self, status: Status) -> None:
         self._status = status
         hold_names = [task for task in status.tasks if task.facts.spec.app is None]
         unlisted = {task.name for task in hold_names[_MOST_HOLD_NAMES:]}
         self._tasks = [task for task in status.tasks if task.name not in unlisted]
 
-    def collect(self) -> Iterator[str]:
+    def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self._status
         readable = "1 if the status can be read from the database."
-        yield _gauge("status_readable", readable, [], {(): not status.error})
+        yield GaugeMetricFamily("maintenance_status_readable", readable, int(not status.error))
         scale = "0 fine, 1 warning, 2 critical, 3 unknown."
-        yield _gauge("severity", f"The worst: {scale}", [], {(): status.severity})
+        yield GaugeMetricFamily("maintenance_severity", f"The worst: {scale}", status.severity)
         counts = Counter(task.state for task in status.tasks)
         yield _gauge("tasks", "Tasks in each state.", ["state"], {(s,): counts[s] for s in State})
         states = {(task.name, task.state): 1 for task in self._tasks}
@@ -131,7 +134,7 @@ class _Gauges:
             yield from self._job_gauges()
             yield from self._lease_gauges(status.now)
 
-    def _job_gauges(self) -> Iterator[str]:
+    def _job_gauges(self) -> Iterator[GaugeMetricFamily]:
         troubles = [(task, finding) for task in self._tasks for finding in task.troubles()]
         counts = Counter((task.name, finding.state) for task, finding in troubles)
         yield _gauge("task_bad_jobs", "Its jobs in each bad state.", ["task", "state"], counts)
@@ -141,7 +144,7 @@ class _Gauges:
         worst = {(t.name, t.job_name(f), f.state): 1 for t, f in troubles[:_MOST_JOBS]}
         yield _gauge("job_state", f"1, for each of the {_MOST_JOBS} worst jobs.", labels, worst)
 
-    def _lease_gauges(self, now: float) -> Iterator[str]:
+    def _lease_gauges(self, now: float) -> Iterator[GaugeMetricFamily]:
         specs = (task.facts.spec for task in self._tasks if task.facts.spec.app is not None)
         named = {name for spec in specs if spec.fixed for name in spec.leases} | {*config().slots}
         groups = defaultdict[str, list[LeaseStatus]](list, {_OTHER_LEASES: []})
@@ -163,18 +166,9 @@ class _Gauges:
         yield _gauge("lease_waiting_calls", "Calls that wait for it.", ["lease"], waiting)
 
 
-def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> str:
-    """In Prometheus's text format. Its client library takes many times as long to write that."""
-    name = f"maintenance_{name}"
-    pairs = ",".join(f'{label}="{{{labels.index(label)}}}"' for label in sorted(labels))
-    series = name + ("{{" + pairs + "}}" if labels else "")
-    samples = (
-        f"{series.format(*map(_escaped, label_values))} {float(value)}\n"
-        for label_values, value in values.items()
-        if value is not None
-    )
-    return f"# HELP {name} {text}\n# TYPE {name} gauge\n{''.join(samples)}"
-
-
-def _escaped(label_value: str) -> str:
-    return label_value.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> GaugeMetricFamily:
+    gauge = GaugeMetricFamily(f"maintenance_{name}", text, labels=labels)
+    for label_values, value in values.items():
+        if value is not None:
+            gauge.add_metric(label_values, value)
+    return gauge

@@ -6,7 +6,6 @@ from decimal import Decimal
 import pytest
 from celery import signals
 from django.db import transaction
-from prometheus_client.parser import text_string_to_metric_families
 
 from maintenance import current_hold, hold
 from maintenance.exceptions import CancelledError, Defer
@@ -59,8 +58,9 @@ def test_progress_shows_on_every_surface(stage, admin_client):
     (lease,) = json.loads(maintenance("status", "--format=json").out)["leases"]
     assert lease["holders"][0]["progress"]["percent"] == 40
     status = read_status()
-    families = text_string_to_metric_families("".join(_Gauges(status).collect()))
-    gauges = {g.name.removeprefix("maintenance_task_"): g.samples for g in families}
+    gauges = {
+        g.name.removeprefix("maintenance_task_"): g.samples for g in _Gauges(status).collect()
+    }
     assert [(s.labels, s.value) for s in gauges["progress_ratio"]] == [({"task": "sync"}, 0.4)]
     assert gauges["progress_per_second"][0].value == pytest.approx(0.1, rel=0.02)
     left = gauges["expected_end_timestamp_seconds"][0].value - status.now
