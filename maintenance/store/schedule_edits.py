@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from maintenance.rules import job_states, streaks, ticks
+from maintenance.rules import backlog, job_states, streaks, ticks
 from maintenance.rules.calls import Call, Kind, schedule_key
-from maintenance.rules.jobs import JobKind
+from maintenance.rules.jobs import Job, JobKind
 from maintenance.rules.records import JobState, Streak, StreakEnd
 from maintenance.rules.schedule_edits import Edit
 from maintenance.rules.schedules import ScheduleState
@@ -50,7 +50,8 @@ class _Batch:
         self._tx, self._decision, self._session = tx, tx.decision, tx.session
         self._lease_sets, self._twin_key = lease_sets, twin_key
         self._resends: list[Resend] = []
-        self._handed_on: list[str] = []  # the ids of jobs whose record has passed to another
+        #: By job id: the task and job that its record has passed to.
+        self._handed_on: dict[str, tuple[str, Job]] = {}
 
     def store(self, batch: Sequence[Edit]) -> list[Resend]:
         names = {state.name for edit in batch for state in edit if state}
@@ -70,7 +71,8 @@ class _Batch:
         for edit in edits:
             self._follow_with_job(*edit)
         if self._handed_on:
-            alerts.note_cleared(self._session, self._handed_on)
+            alerts.note_cleared(self._session, list(self._handed_on))
+            self._hand_on_runs()
         self._close_streaks(edits, parked)
         return self._resends
 
@@ -175,7 +177,7 @@ class _Batch:
                 changes[before.job_id], former = replace(former, succeeded_at=None), None
             else:
                 changes[before.job_id] = None
-                self._handed_on += [before.job_id] if job else []
+                self._handed_on |= {before.job_id: (after.task, job)} if after and job else {}
         if not (after and job):
             return
         state, leases = self._job_state(job.id), self._lease_sets.get(job.id)
@@ -184,6 +186,17 @@ class _Batch:
         if state:
             afresh = bool(before and before.is_lapsed(now))
             changes[job.id] = job_states.carried_on(replace(state, job=job), former, afresh=afresh)
+
+    def _hand_on_runs(self) -> None:
+        """A run under way counts as if it had ended just before the edit."""
+        calls, jobs = self._decision.calls, self._handed_on
+        running = f"c.stage = '{Stage.RUNNING}' AND c.job_id IN ({marks(jobs)})"
+        for call in calls.adopt(self._tx.reader.where(running, *jobs)):
+            task, job = jobs[call.job.id]
+            # A call behind it in the old job needs it to end as one of that job.
+            if task == call.task and not self._tx.reader.backlog(backlog.job_key(call), 1):
+                calls.load(call.leases)
+                call.job = job
 
     def _job_state(self, job_id: str) -> JobState | None:
         changes = self._decision.changes.job_states

@@ -370,6 +370,20 @@ def test_a_failure_that_moves_before_its_review_is_announced_once(stage, backup,
     assert [alert.change for alert in alerts] == ["raised"]
 
 
+@pytest.mark.parametrize(("error", "meanwhile"), [(None, "ok"), (LookupError(), "failing")])
+def test_a_run_under_way_at_an_edit_leaves_no_alarm_that_nothing_can_clear(stage, error, meanwhile):
+    backup = stage.task("backup", stale_after=2 * HOUR)
+    schedule = add(**every(1))
+    under_way = stage.start(backup, headers={"periodic_task_name": NAME})
+    edit(schedule, args='["other"]')
+    under_way.end(error)
+    assert state("backup") == meanwhile
+    for _ in range(3):
+        stage.pass_time(HOUR)
+        stage.tick(backup, "other")
+    assert state("backup") == "ok"
+
+
 def test_a_failure_stays_with_a_job_that_another_schedule_still_sends(stage, backup):
     schedule = add(args='["missing"]', **every(1))
     add("nightly", args='["missing"]', **every(24))
