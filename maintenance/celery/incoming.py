@@ -30,7 +30,7 @@ _DELIVERY_PROPERTIES = (
 class _Properties(dict[str, Any]):
     """Carries the raw message from the consumer to the pool, where no other code sees it."""
 
-    raw: tuple[bytes | str, str, str, dict[str, Any], str]
+    raw: tuple[bytes | str, str, str | None, dict[str, Any], str]
     accompanied: tuple[str, ...]
 
 
@@ -70,6 +70,7 @@ class IncomingMessage:
     def __init__(self, task: Any, request: dict[str, Any]) -> None:
         self._task, self.request = task, request
         body, content_type, encoding, received, announced_by = request["properties"].raw
+        encoding = encoding or "utf-8"  # as kombu reads a message that names none
         self._accompanied = request["properties"].accompanied
         headers = {k: v for k, v in received.items() if k not in OUR_HEADERS}
         properties = request["properties"] = dict(request["properties"])
@@ -231,7 +232,7 @@ def _added_up(latest: list[Any], earlier: list[Any]) -> list[Any]:
 
 def _copied(values: dict[str, Any], without: tuple[str, ...]) -> dict[str, Any]:
     return {
-        name: deepcopy(value) if value and isinstance(value, dict) else value
+        name: deepcopy(value) if value and isinstance(value, dict | list) else value
         for name, value in values.items()
         if name not in without
     }

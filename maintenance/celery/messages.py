@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from celery import Celery
 from kombu import serialization
+from kombu.exceptions import OperationalError
 from kombu.utils import json
 
 from maintenance.store.transactions import StoredMessage
@@ -29,12 +30,11 @@ DEATH_HEADERS = (
 )
 _ID_PREFIX = "maintenance:"
 
-# These would make a broker or worker delay, expire, copy or refuse the message a second time.
-# With `expires`, Celery would also blacklist the id of a late wake, and by the worker's clock.
-_ONE_TRIP_HEADERS = (
-    *("eta", "expires", "x-delay", "x-deduplication-header", "CC", "BCC"),
-    *DEATH_HEADERS,
-)
+#: With these, RabbitMQ would delay, refuse or copy the message a second time.
+BROKER_HEADERS = ("x-delay", "x-deduplication-header", "CC", "BCC")
+# A broker or worker has acted on these already, and must not do so again. With `expires`, Celery
+# would also blacklist the id of a late wake, and by the worker's clock.
+_ONE_TRIP_HEADERS = ("eta", "expires", *BROKER_HEADERS, *DEATH_HEADERS)
 _ONE_TRIP_PROPERTIES = ("expiration", "user_id", "MessageDeduplicationId", "DelaySeconds")
 
 
@@ -126,10 +126,11 @@ def send_again(app: Celery, message: Message, stamps: dict[str, str], delay: flo
         headers=headers, properties=properties, exchange=exchange, routing_key=routing_key
     )
     with app.producer_or_acquire() as producer:
-        if message.accompanied:
-            _publish_to_companion(app, producer, again)
-        else:
-            publish(app, producer, again)
+        try:
+            (_publish_to_companion if message.accompanied else publish)(app, producer, again)
+        except producer.connection.connection_errors as error:
+            # kombu does this only while it connects. On an open channel each client has its own.
+            raise OperationalError(str(error)) from error
 
 
 def _publish_to_companion(app: Celery, producer: Any, message: Message) -> None:

@@ -52,7 +52,8 @@ def requeue(calls: Iterable[Call], new_name: str | None) -> None:
 
 
 def _as_new(message: messages.Message, call: Call, new_name: str | None) -> messages.Message:
-    headers, properties = dict(message.headers), dict(message.properties)
+    headers = {k: v for k, v in message.headers.items() if k not in messages.BROKER_HEADERS}
+    properties = dict(message.properties)
     if new_name and "task" not in headers:
         raise OperationError("A call sent with Celery's protocol 1 cannot be renamed.")
     if new_name:

@@ -1,7 +1,8 @@
 """Ends a call that will never run, as plain Celery ends a revoked one."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ logger = logging.getLogger("maintenance")
 
 #: How long a decision's caller waits for the handlers of `task_revoked`.
 _HANDLER_SECONDS = 5
+#: And for a chord's errbacks. This is long, because giving up means storing the state again.
+_ERRBACK_SECONDS = 600
 
 
 class Revocation(NamedTuple):
@@ -45,7 +48,25 @@ class Revocation(NamedTuple):
         return self.app.tasks.get(self.request.get("task"))
 
     def store_state(self) -> None:
-        results.mark_dropped(self.task or self.app, self.request, self.cause)
+        store = partial(results.mark_dropped, self.task or self.app, self.request, self.cause)
+        if self.request.chord or self.request.chain:  # a chord that this ends calls its errbacks
+            _in_fresh_context(store)
+        else:
+            store()
+
+
+def _in_fresh_context(work: Callable[[], object]) -> None:
+    """In a thread, where nothing shows of the task or request that dropped the call."""
+    outcome = Future[object]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    BackgroundCall(run).wait(_ERRBACK_SECONDS)
+    outcome.result(timeout=0)
 
 
 def revoke(app: Celery, task: str, message: Message, cause: str) -> None:

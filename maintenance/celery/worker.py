@@ -170,6 +170,5 @@ def _mark_ticks(**_: Any) -> None:
 
 
 def _mark_tick(sender: str, headers: dict[str, Any], **_: Any) -> None:
-    guarded = any(isinstance(app.tasks.get(sender), LeasedTask) for app in apps.loaded())
-    if guarded and SCHEDULE_HEADER not in headers:
+    if _is_guarded(sender) and SCHEDULE_HEADER not in headers:
         headers[TICK_HEADER] = True

@@ -1,6 +1,7 @@
 """What the store guarantees to the code above it, and to a release that runs beside it."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -66,3 +67,22 @@ def test_queued_writes_are_sent_when_the_work_returns_and_not_when_it_raises(tra
             database.main.run(lambda session: (add(session, "failed"), 1 / 0))
         database.main.run(lambda session: add(session, "returned"))
         assert [step.name for step in models.PeriodicStep.objects.all()] == ["returned"]
+
+
+def test_values_are_stored_exactly_whatever_they_look_like(transactional_db, monkeypatch):
+    monkeypatch.setattr(database.main, "keep_open", True)  # so that statements are prepared
+    texts = ["100%", "%s", "%%", "%(a)s", "$1", "it's; --", "\\", "\\'", "é😀", ""]
+    sql = "SELECT value FROM maintenance_cursor WHERE cursor_key = %s AND value LIKE '%%'"
+
+    def round_trip(text, session):
+        rows = [{"cursor_key": "key", "value": text, "stored_at": -1.5}]
+        session.upsert("maintenance_cursor", "cursor_key", rows, ["value"])
+        return session.select(sql, "key")[0][0]
+
+    raw = bytes(range(256))
+    try:
+        assert [database.main.run(partial(round_trip, text)) for text in texts * 2] == texts * 2
+        as_body = "SELECT body FROM maintenance_message UNION ALL SELECT %s"
+        assert bytes(database.main.run(lambda session: session.select(as_body, raw))[0][0]) == raw
+    finally:
+        database.main.close()
