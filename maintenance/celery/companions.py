@@ -3,13 +3,14 @@
 Losing a wake there costs only time: it is sent again, through the call's own queue.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from celery import Celery
 from kombu import Queue
-from kombu.utils.json import dumps
+
+from . import internals
 
 SUFFIX = ".maintenance-wakes"
 #: An abandoned companion is deleted after this long, with what it holds.
@@ -62,8 +63,7 @@ def suits(task: Any, driver: str) -> bool:
 def try_out(companion: Any, channel: Any, driver: str) -> None:
     """Raises if the broker refuses anything that using the companion takes."""
     if driver == "redis":
-        with channel.conn_or_acquire() as client:
-            client.eval(f"{_PUSH}redis.call('DEL', KEYS[1])", 1, _key(channel, SUFFIX), "")
+        _run(channel, f"{_PUSH}redis.call('DEL', KEYS[1])", SUFFIX, "")
         return
     companion(channel).declare()
     # No queue has an empty name, so this only shows whether the default exchange may be used.
@@ -72,24 +72,15 @@ def try_out(companion: Any, channel: Any, driver: str) -> None:
         channel.basic_reject(message.delivery_tag, requeue=True)
 
 
-@contextmanager
-def diverted(channel: Any, queue: str) -> Iterator[None]:
+def diverted(channel: Any, queue: str) -> AbstractContextManager[None]:
     """What is published on this Redis channel goes to the queue's companion.
 
     The message still names its own route, so that is where kombu redelivers it.
     """
-
-    def put(_queue: str, message: dict[str, Any], **_: Any) -> None:
-        with channel.conn_or_acquire() as client:
-            client.eval(_PUSH, 1, _key(channel, name_for(queue)), dumps(message))
-
-    channel._put = put
-    try:
-        yield
-    finally:
-        del channel._put
+    return internals.redis_pushes_to(channel, partial(_run, channel, _PUSH, name_for(queue)))
 
 
-def _key(channel: Any, name: str) -> str:
-    """The list that workers read first: any other would wait for a more urgent backlog."""
-    return f"{channel.global_keyprefix or ''}{channel._q_for_pri(name, channel.priority_steps[0])}"
+def _run(channel: Any, script: str, queue: str, message: str) -> None:
+    # On the list that workers read first: any other would wait for a more urgent backlog.
+    with channel.conn_or_acquire() as client:
+        client.eval(script, 1, internals.first_redis_list(channel, queue), message)

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import Celery, bootsteps
 
-from . import companions, routing
+from . import companions, internals, routing
 from .discovery import guarded_in
 
 logger = logging.getLogger("maintenance")
@@ -21,28 +21,17 @@ class Companions(bootsteps.StartStopStep):
         if not guarded_in(app):
             return
         queues = companions.accompanied[app] = set()
-        add, cancel = consumer.add_queue, consumer.cancel_by_queue
 
-        def accompany(queue: Any) -> None:
+        def accompany(queue: Any) -> Any:
             if companion := _usable_companion(app, queue, consumer.channel):
-                add(companion)
                 queues.add(queue.name)
+            return companion
 
-        def add_both(queue: Any) -> Any:
-            added = add(queue)
-            accompany(added)
-            return added
-
-        def cancel_both(queue: Any) -> None:
-            name = getattr(queue, "name", queue)
-            cancel(companions.name_for(name))
+        def part_with(name: str) -> str:
             queues.discard(name.removesuffix(companions.SUFFIX))
-            cancel(queue)
+            return companions.name_for(name)
 
-        # Celery has no signal for `add_consumer` or `cancel_consumer`.
-        consumer.add_queue, consumer.cancel_by_queue = add_both, cancel_both
-        for queue in consumer.queues:
-            accompany(queue)
+        internals.pair_queues(consumer, accompany, part_with)
 
     def stop(self, parent: Any) -> None:
         companions.accompanied.pop(parent.app, None)

@@ -1,6 +1,10 @@
-"""Everything that reaches past Celery's documented interfaces. Each assumption has a test."""
+"""Everything that reaches past Celery's or kombu's documented interfaces.
 
-from collections.abc import Callable, Collection
+Each assumption has a test.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from billiard.einfo import ExceptionInfo
@@ -10,6 +14,7 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Reject
 from celery.worker import state as worker_state
 from kombu.utils.imports import symbol_by_name
+from kombu.utils.json import dumps
 
 Tracer = Callable[[str, Any, Any, dict[str, Any]], Any]
 #: The headers that Celery itself gives a message.
@@ -117,3 +122,39 @@ def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:
             self._already_revoked = True
 
     task.Request = Request
+
+
+def pair_queues(consumer: Any, added: Callable[[Any], Any], left: Callable[[str], str]) -> None:
+    """With each queue, consume `added(queue)` if there is one. With each, cancel `left(name)`.
+
+    Celery has no signal for `add_consumer` or `cancel_consumer`.
+    """
+    add, cancel = consumer.add_queue, consumer.cancel_by_queue
+
+    def pair(queue: Any) -> Any:
+        if other := added(queue):
+            add(other)
+        return queue
+
+    def cancel_both(queue: Any) -> None:
+        cancel(left(getattr(queue, "name", queue)))
+        cancel(queue)
+
+    consumer.add_queue, consumer.cancel_by_queue = lambda queue: pair(add(queue)), cancel_both
+    for queue in consumer.queues:
+        pair(queue)
+
+
+@contextmanager
+def redis_pushes_to(channel: Any, push: Callable[[str], None]) -> Iterator[None]:
+    """What this Redis channel would push onto a queue's list is given to `push` instead."""
+    channel._put = lambda _queue, message, **_: push(dumps(message))
+    try:
+        yield
+    finally:
+        del channel._put
+
+
+def first_redis_list(channel: Any, queue: str) -> str:
+    """The key of the queue's most urgent list, for EVAL, to which kombu adds no prefix."""
+    return f"{channel.global_keyprefix or ''}{channel._q_for_pri(queue, channel.priority_steps[0])}"

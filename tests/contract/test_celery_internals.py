@@ -1,13 +1,18 @@
-"""What maintenance/celery/internals.py assumes of Celery. A failure here names what has changed."""
+"""What maintenance/celery/internals.py assumes of Celery and kombu. A failure names the change."""
 
+import json
 import uuid
+from types import SimpleNamespace
 
+import kombu
 import pytest
+import redis
 from celery import Celery, Task, signals, states
 from celery.app.task import Context
 from celery.app.trace import build_tracer
 from celery.exceptions import Ignore, Reject
 from celery.worker import state as worker_state
+from celery.worker.consumer import Consumer
 from celery.worker.request import Request
 
 from maintenance.celery import internals
@@ -197,3 +202,53 @@ def test_the_termination_of_a_running_call_is_never_taken_over(app, heard):
     request.on_accepted(pid=0, time_accepted=1)
     request.terminate(Pool())
     assert heard == ["task_revoked"]
+
+
+def test_a_worker_adds_and_cancels_queues_in_pairs(app):
+    def consumed():
+        return {queue.name for queue in consumer.queues}
+
+    with app.connection_for_read() as broker:
+        consumer = app.amqp.TaskConsumer(broker)
+        worker = SimpleNamespace(app=app, task_consumer=consumer)
+        internals.pair_queues(consumer, lambda queue: kombu.Queue(f"{queue.name}+"), "{}+".format)
+        own = {app.main, f"{app.main}+"}
+        assert consumed() == own
+        Consumer.add_task_queue(worker, "other")
+        assert consumed() == own | {"other", "other+"}
+        assert consumer.consuming_from("other+")
+        Consumer.cancel_task_queue(worker, "other")
+        assert consumed() == own
+
+
+@pytest.fixture(params=[{}, {"global_keyprefix": "site:", "priority_steps": [2, 5], "sep": ":"}])
+def redis_channel(request, monkeypatch):
+    """A channel, and the commands that it would have sent to a server."""
+    commands = []
+    monkeypatch.setattr(
+        redis.Redis, "execute_command", lambda _, *args, **__: commands.append(args)
+    )
+    with kombu.Connection("redis://127.0.0.1:6379/0", transport_options=request.param) as broker:
+        yield broker.default_channel, commands
+
+
+def test_a_redis_push_can_be_taken_over(redis_channel):
+    channel, commands = redis_channel
+    producer, taken = kombu.Producer(channel), []
+    commands.clear()
+    with internals.redis_pushes_to(channel, taken.append):
+        producer.publish("body", routing_key="queue")
+    assert commands == []
+    producer.publish("body", routing_key="queue")
+    ours, kombus = map(json.loads, (*taken, commands[0][2]))
+    assert ours["properties"].pop("delivery_tag") != kombus["properties"].pop("delivery_tag")
+    assert ours == kombus
+
+
+def test_eval_reaches_the_list_of_a_queue_s_most_urgent_messages(redis_channel):
+    channel, commands = redis_channel
+    kombu.Producer(channel).publish("body", routing_key="q", priority=channel.priority_steps[0])
+    with channel.conn_or_acquire() as client:
+        client.eval("script", 1, internals.first_redis_list(channel, "q"))
+    (push, pushed_to, _), (*_, evaluated_on) = commands[-2:]
+    assert (push, pushed_to) == ("LPUSH", evaluated_on)
