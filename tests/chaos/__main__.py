@@ -6,6 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.chaos.brokers import BROKERS
+from tests.chaos.databases import DATABASES
 from tests.chaos.report import report
 from tests.chaos.run import run
 
@@ -21,6 +23,8 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="faults to spread among them")
     parser.add_argument("--workers", type=int, default=3, help="workers of four processes each")
     parser.add_argument("--kills", type=int, default=5, help="samples of each recovery time")
+    parser.add_argument("--database", choices=DATABASES, default="postgresql", help="to start")
+    parser.add_argument("--broker", choices=BROKERS, default="redis", help="to start")
     options = parser.parse_args()
 
     # So that the servers and workers are stopped in this case too.

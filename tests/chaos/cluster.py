@@ -6,26 +6,9 @@ import threading
 from celery import Celery
 
 from tests.chaos import workload
-from tests.faults.servers import PostgreSQL, Redis
+from tests.chaos.brokers import BROKERS, Redis
+from tests.chaos.databases import DATABASES
 from tests.harness import Site
-
-#: The database itself notes each parking and drop. A worker killed at the commit could not.
-_NOTE_PARKING = """
-CREATE TABLE chaos_parked (task text, task_id text, call_id text, stage text, at float);
-CREATE FUNCTION chaos_note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO chaos_parked
-    VALUES (NEW.task, NEW.task_id, NEW.id, NEW.stage, date_part('epoch', clock_timestamp()));
-    RETURN NULL;
-END $$;
-CREATE TRIGGER chaos_arrived AFTER INSERT ON maintenance_call
-FOR EACH ROW WHEN (NEW.stage <> 'running' AND NEW.has_message) EXECUTE FUNCTION chaos_note();
-CREATE TRIGGER chaos_stepped_aside AFTER UPDATE ON maintenance_call
-FOR EACH ROW WHEN (OLD.stage = 'running' AND NEW.stage <> 'running') EXECUTE FUNCTION chaos_note();
-CREATE TRIGGER chaos_dropped AFTER UPDATE ON maintenance_call
-FOR EACH ROW WHEN (OLD.stage <> 'dropped' AND NEW.stage = 'dropped') EXECUTE FUNCTION chaos_note();
-CREATE TRIGGER chaos_suspended AFTER UPDATE OF stage ON maintenance_call
-FOR EACH ROW WHEN (NEW.stage = 'suspended' AND NEW.has_message) EXECUTE FUNCTION chaos_note();
-"""
 
 
 class Service:
@@ -46,15 +29,17 @@ class Service:
 class Cluster:
     """Running inside `with`. `env` is added to the workers' environment."""
 
-    def __init__(self, workers, env=None):
+    def __init__(self, workers, env=None, database="postgresql", broker="redis"):
         with contextlib.ExitStack() as cleanup:
-            self.postgresql = cleanup.enter_context(PostgreSQL())
-            self.redis = cleanup.enter_context(Redis())
+            self.database = cleanup.enter_context(DATABASES[database]())
+            self.broker = cleanup.enter_context(BROKERS[broker]())
+            #: Keeps the results.
+            self.redis = self.broker if broker == "redis" else cleanup.enter_context(Redis())
             self.site = site = cleanup.enter_context(self._new_site())
             # A fault that was cut short may have left one down, and the site cleans up in both.
-            cleanup.callback(self.postgresql.start)
-            cleanup.callback(self.redis.start)
-            self.query(_NOTE_PARKING)
+            cleanup.callback(self.database.start)
+            cleanup.callback(self.broker.start)
+            self.database.note_parkings(site.database.name)
             self.sender = cleanup.enter_context(Celery(set_as_current=False))
             # Without a result backend, which would subscribe to each call's result.
             settings = {k: v for k, v in site.settings.items() if "RESULT" not in k}
@@ -77,19 +62,18 @@ class Cluster:
     def _new_site(self):
         site = Site(
             "tests.chaos.tasks",
-            database_url=self.postgresql.url,
-            broker_url=self.redis.url,
+            database_url=self.database.url,
+            broker_url=self.broker.url,
             settings={
                 "CELERY_RESULT_BACKEND": self.redis.results_url,
                 "MAINTENANCE": {"LEASE_TTL": workload.LEASE_TTL, "SLOTS": workload.SLOTS},
             },
         )
-        # A worker killed while it restores messages would stop all redelivery for five minutes.
-        site.settings["CELERY_BROKER_TRANSPORT_OPTIONS"]["unacked_mutex_expire"] = 2
+        site.settings.setdefault("CELERY_BROKER_TRANSPORT_OPTIONS", {}).update(self.broker.options)
         return site
 
     def query(self, sql, params=None):
-        return self.postgresql.query(sql, params, database=self.site.database.name)
+        return self.database.query(sql, params, database=self.site.database.name)
 
     def send(self, order):
         self.sender.send_task(
@@ -97,6 +81,7 @@ class Cluster:
             kwargs=order.kwargs,
             task_id=order.id,
             expires=order.expires,
+            priority=order.priority,
             ignore_result=order.task in workload.IGNORE_RESULT,
         )
         self.site.witness.record("sent", id=order.id, task=order.task, revoke=order.revoke)

@@ -4,7 +4,6 @@ import time
 
 from tests.chaos import schedules, workload
 from tests.chaos.workload import Order
-from tests.faults import redis_broker
 
 #: Longer than the longest gap between two wakes of a call that a run of faults can build up.
 PATIENCE = 120
@@ -27,13 +26,13 @@ def drain(cluster):
 def _wait_for_ticks(cluster):
     """However it was edited, each schedule is watched, gets a tick through, and owes no other."""
     cluster.site.call(schedules.enable_all)
-    [(calmed,)] = cluster.query("SELECT date_part('epoch', now())")
+    calmed, tasks = time.time(), ", ".join(["%s"] * len(workload.TICKS))
     deadline = time.monotonic() + PATIENCE
     while behind := cluster.query(
-        "SELECT p.name FROM django_celery_beat_periodictask p WHERE p.task = ANY(%s)"
+        f"SELECT p.name FROM django_celery_beat_periodictask p WHERE p.task IN ({tasks})"
         " AND NOT EXISTS (SELECT 1 FROM maintenance_schedulestate s WHERE s.row_id = p.id"
         "  AND s.name = p.name AND s.off_at IS NULL AND s.due_by IS NULL AND s.arrived_at > %s)",
-        [list(workload.TICKS), calmed],
+        [*workload.TICKS, calmed],
     ):
         if time.monotonic() > deadline:
             return [f"the schedule {name}" for (name,) in behind]
@@ -57,7 +56,7 @@ def _settle(cluster):
         # Stands in for the hour that Redis takes to give up on a dead worker's messages.
         if now - redelivered_at > _REDELIVERY_SECONDS:
             redelivered_at = now
-            redis_broker.redeliver(cluster.redis, cluster.site)
+            cluster.broker.redeliver(cluster.site)
         time.sleep(0.3)
     return []
 
@@ -65,16 +64,17 @@ def _settle(cluster):
 def _leftovers(cluster):
     # Two kinds of row stay for a day: an expired hold that nobody needs, and a revoked call.
     [(waiting, running, messages)] = cluster.query(
-        "SELECT count(*) FILTER (WHERE stage NOT IN ('running', 'dropped')),"
-        " count(*) FILTER (WHERE stage = 'running' AND held_until > date_part('epoch', now())),"
+        "SELECT count(CASE WHEN stage NOT IN ('running', 'dropped') THEN 1 END),"
+        " count(CASE WHEN stage = 'running' AND held_until > %s THEN 1 END),"
         " (SELECT count(*) FROM maintenance_message WHERE call_id NOT IN"
         "  (SELECT id FROM maintenance_call WHERE stage = 'running'))"
-        " FROM maintenance_call"
+        " FROM maintenance_call",
+        [time.time()],
     )
     return {
         "waiting calls": waiting,
         "holds": running,
         "parked messages": messages,
-        "queued messages": redis_broker.queued(cluster.redis, cluster.site),
-        "unacknowledged messages": redis_broker.unacknowledged(cluster.redis, cluster.site),
+        "queued messages": cluster.broker.queued(cluster.site),
+        "unacknowledged messages": cluster.broker.unacknowledged(cluster.site),
     }

@@ -87,7 +87,7 @@ def gather(cluster):
     )
     streaks = cluster.query(
         "SELECT task, opened_at, ended_at, how, count FROM maintenance_paststreak UNION ALL"
-        " SELECT task_name, opened_at, 'Infinity', 'open', count FROM maintenance_deferral"
+        " SELECT task_name, opened_at, 1e300, 'open', count FROM maintenance_deferral"
     )
     parkings = cluster.query("SELECT task_id, call_id, task, stage, at FROM chaos_parked")
     with cluster.redis.client(cluster.redis.results_url) as client:

@@ -10,7 +10,6 @@ import psutil
 
 from tests.chaos import schedules
 from tests.chaos.workload import LEASE_TTL
-from tests.faults import redis_broker
 
 #: By the name of its method: how many of 1,000 faults are of this kind.
 SHARES = {
@@ -30,9 +29,10 @@ SHARES = {
 }
 
 
-def plan(random, count):
+def plan(random, count, without=()):
     """The names of `count` faults. Every kind comes up once before any is repeated."""
-    names = [*SHARES, *random.choices(list(SHARES), SHARES.values(), k=count)][:count]
+    shares = {name: share for name, share in SHARES.items() if name not in without}
+    names = [*shares, *random.choices(list(shares), shares.values(), k=count)][:count]
     random.shuffle(names)
     return names
 
@@ -88,29 +88,29 @@ class Faults:
     def drop_database_connections(self, random):
         # Not an outage: it excuses no lost hold.
         with self._database:
-            self._cluster.postgresql.drop_connections(self._cluster.site.database.name)
+            self._cluster.database.drop_connections(self._cluster.site.database.name)
 
     def crash_database(self, random):
         long = random.random() < 0.15
         with self._database, self._period("outage"):
-            self._cluster.postgresql.crash()
+            self._cluster.database.crash()
             time.sleep(LEASE_TTL + 1 if long else random.uniform(0, 0.5))
-            self._cluster.postgresql.start()
+            self._cluster.database.start()
 
     def crash_broker(self, random):
         with self._broker:
-            self._cluster.redis.crash()
+            self._cluster.broker.crash()
             time.sleep(random.uniform(0, 0.5))
-            self._cluster.redis.start()
+            self._cluster.broker.start()
 
     def flush_broker(self, random):
         with self._broker:
-            destroyed = redis_broker.flush(self._cluster.redis, self._cluster.site)
+            destroyed = self._cluster.broker.flush(self._cluster.site)
         self._record("flushed", attempts=destroyed)
 
     def redeliver_messages(self, random):
         with self._broker:
-            redis_broker.redeliver(self._cluster.redis, self._cluster.site)
+            self._cluster.broker.redeliver(self._cluster.site)
 
     def edit_schedules(self, random):
         # The site's shell does one thing at a time, and the database has to be up for it.

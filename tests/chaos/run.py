@@ -25,9 +25,9 @@ class Outcome:
     drain_seconds: float
 
 
-def run(*, seed, calls, faults, workers=3, kills=0, env=None, keep=None, progress=lambda *_: None):
+def run(*, seed, calls, faults, workers=3, kills=0, keep=None, progress=lambda *_: None, **setup):
     """`kills` is how often each recovery time is measured. A failure's evidence goes to `keep`."""
-    with Cluster(workers, env) as cluster:
+    with Cluster(workers, **setup) as cluster:
         child_recoveries = [drills.after_child_kill(cluster) for _ in range(kills)]
         worker_recoveries = [drills.after_worker_kill(cluster) for _ in range(kills)]
         for task, every in workload.TICKS.items():

@@ -5,15 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from random import Random
 
-import psycopg
-import redis
-from kombu.exceptions import OperationalError
-
-from tests.chaos import faults, workload
-from tests.faults import redis_broker
+from tests.chaos import brokers, faults, workload
 
 _BATCH = 20
-# A long queue would only delay wakes, and let each flush destroy calls that no worker has seen.
+# A long queue would let each flush destroy calls that no worker has seen.
 _MOST_QUEUED = 20
 _MOST_PARKED = 3000
 _PATIENCE = 120
@@ -22,7 +17,7 @@ _PATIENCE = 120
 def blow(cluster, seed, calls, fault_count, progress):
     """Return the names of the faults, once every call is sent and every fault is over."""
     random = Random(seed)
-    names = faults.plan(random, fault_count)
+    names = faults.plan(random, fault_count, without=cluster.broker.immune_to)
     # After which call each comes, and a generator of its own, since threads draw in any order.
     due = deque(
         (calls * (number + 0.5) // fault_count, name, Random(random.random()))
@@ -34,7 +29,7 @@ def blow(cluster, seed, calls, fault_count, progress):
             if number % _BATCH == 0:
                 _wait_for(cluster, lambda: _queue_is_short(cluster), "the queue to shorten")
                 while to_revoke:
-                    with suppress(OperationalError, redis.RedisError):
+                    with suppress(*brokers.ERRORS):
                         cluster.sender.control.revoke(to_revoke.pop())
             if number % 1000 == 0:
                 _wait_for(cluster, lambda: _few_are_parked(cluster), "parked calls to run")
@@ -52,7 +47,7 @@ def blow(cluster, seed, calls, fault_count, progress):
 
 def _wait_for(cluster, condition, what):
     def despite_faults():
-        with suppress(OperationalError, redis.RedisError, psycopg.OperationalError):
+        with suppress(*brokers.ERRORS, *cluster.database.errors):
             if condition():
                 return True
         cluster.supervise()
@@ -62,7 +57,7 @@ def _wait_for(cluster, condition, what):
 
 
 def _queue_is_short(cluster):
-    return redis_broker.queued(cluster.redis, cluster.site) <= _MOST_QUEUED
+    return cluster.broker.queued(cluster.site) <= _MOST_QUEUED
 
 
 def _few_are_parked(cluster):

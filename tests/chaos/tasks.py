@@ -105,7 +105,7 @@ def reindex(task):
 
 @witnessed("tenant-{tenant}")
 def refresh(task):
-    """Seldom meets a rival."""
+    """Waits behind its tenant's other calls."""
 
 
 @witnessed("tenant-{tenant}")
@@ -116,6 +116,16 @@ def export(task):
 @witnessed("tenant-{tenant}", "tenant-{other}")
 def transfer(task):
     """Would deadlock if its leases were taken one by one."""
+
+
+@witnessed("io", "tenant-{tenant}", max_wait=20)
+def ingest(task):
+    """Has a job for each tenant's leases, and they share the slots."""
+
+
+@witnessed("reports", key="{tenant}")
+def summarize(task):
+    """Has a job for each tenant by its key, all on one lease."""
 
 
 @witnessed("io", max_wait=20)

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 #: A process frozen in a transaction can hold up another's renewal for three seconds.
 LEASE_TTL = 5
-SLOTS = {"io": 3, "disk-*": 2}
+SLOTS = {"io": 3, "disk-*": 2, "reports": 2}
 TENANTS = 400
 DISKS = 4
+#: A tenant sends so many calls in a row on average, which makes most of them wait.
+BURST = 40
+PRIORITIES = (None, None, 0, 3, 9)
 MEAN_SECONDS = 0.004
 
 #: Tasks that beat sends, and the seconds between the ticks of each schedule.
@@ -19,8 +22,10 @@ ACKS_LATE = {"export", "migrate"}
 IGNORE_RESULT = {"refresh"}
 #: Tasks that the run sends, and their shares of the calls.
 SHARES = {
-    "refresh": 58,
-    "export": 30,
+    "refresh": 44,
+    "export": 24,
+    "ingest": 10,
+    "summarize": 10,
     "transfer": 3,
     "download": 3,
     "archive": 2,
@@ -41,19 +46,23 @@ class Order(NamedTuple):
     kwargs: dict
     expires: float | None = None
     revoke: bool = False
+    priority: int | None = None
 
 
 def orders(random, count):
+    tenant = 0
     for number, task in enumerate(random.choices(list(SHARES), SHARES.values(), k=count)):
+        if random.random() < 1 / BURST:
+            tenant = random.randrange(TENANTS)
         kwargs = {
-            "tenant": random.randrange(TENANTS),
+            "tenant": tenant,
             "other": random.randrange(TENANTS),
             "disk": random.randrange(DISKS),
             "seconds": random.expovariate(1 / MEAN_SECONDS),
         }
         expires = random.uniform(0.5, 3) if task == "perishable" else None
         revoke = task == "archive" and random.random() < 0.05
-        yield Order(f"call-{number}", task, kwargs, expires, revoke)
+        yield Order(f"call-{number}", task, kwargs, expires, revoke, random.choice(PRIORITIES))
 
 
 def slots_of(lease):
