@@ -53,7 +53,8 @@ def test_checker_catches_a_broken_build_and_passes_a_sound_one(tmp_path, monkeyp
             source.write(f"\n{code}\n")
     monkeypatch.setattr(workload, "SHARES", CROWDED)
     monkeypatch.setattr(workload, "MEAN_SECONDS", 0.05)
-    if promise == "drained":
+    # A decision looks at no backlog of a task without a streak, so both of these strand calls.
+    if promise in ("drained", "streaks"):
         monkeypatch.setattr(draining, "PATIENCE", 3)
 
     outcome = run(seed=1, calls=100, faults=0, env={"PYTHONPATH": f"{tmp_path}:{REPOSITORY}"})
