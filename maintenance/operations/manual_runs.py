@@ -1,7 +1,7 @@
 """Sends a guarded task at an operator's request. The call queues for its lease like any other."""
 
 import inspect
-import threading
+from contextlib import closing
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -15,7 +15,7 @@ from maintenance.rules.records import Scope
 from maintenance.store import operations
 from maintenance.store.auditing import Operator
 
-from . import patience
+from .patience import ImpatientProducer, SilentBrokerError
 
 #: What a worker logs in place of the arguments.
 _UNLOGGED_ARGUMENTS: dict[str, Any] = {"argsrepr": "(...)", "kwargsrepr": "{...}"}
@@ -66,38 +66,31 @@ def run_now(name: str, by: Operator, schedule_id: int | None = None) -> Sent:
 
     # Read after the call, so that an edit in between fails the premise.
     call_id, schedules = str(uuid4()), schedules_digest(name)
-    # Taken once: by the sender when it has a connection, or by the operator on giving up.
-    turn = threading.Lock()
-    failures: list[str] = []
-
     # Errors are named by class alone: their text may hold the broker's password or an argument.
-    def send() -> None:
-        with task.app.connection_for_write() as connection:
-            try:
-                connection.ensure_connection(max_retries=0)
-            except Exception as error:
-                raise OperationError(
-                    f"The broker cannot be reached ({type(error).__name__}). Nothing was sent."
-                ) from None
-            if not turn.acquire(blocking=False):
-                return
-            # The record comes first, so that no call is ever sent without one.
-            operations.record_run(name, by, f"call {call_id}{origin}", schedules)
-            try:
-                task.apply_async(
-                    tuple(args),
-                    kwargs,
-                    task_id=call_id,
-                    retry=False,
-                    **{**options, **_UNLOGGED_ARGUMENTS, "connection": connection},
-                )
-            except Exception as error:
-                failures.append(f"failed with {type(error).__name__}")
-                detail = f"sending call {call_id} {failures[0]}"
-                operations.record(by._replace(confirmation=None), "run", Scope.TASK, name, detail)
-
-    if patience.ends_in_time(send):
-        return Sent(call_id, f"sending it {failures[0]}" if failures else "")
-    if turn.acquire(blocking=False):
-        raise OperationError("The broker does not answer. Nothing was sent.")
-    return Sent(call_id, "the broker has not confirmed it")
+    with closing(ImpatientProducer(task.app.connection_for_write())) as producer:
+        try:
+            producer.connect()
+        except SilentBrokerError:
+            raise OperationError("The broker does not answer. Nothing was sent.") from None
+        except Exception as error:
+            raise OperationError(
+                f"The broker cannot be reached ({type(error).__name__}). Nothing was sent."
+            ) from None
+        # The record comes first, so that no call is ever sent without one.
+        operations.record_run(name, by, f"call {call_id}{origin}", schedules)
+        # The option keeps this process from subscribing to a result backend that may be silent.
+        # The header, which is what a worker goes by, stays the task's own.
+        headers = {"ignore_result": task.ignore_result, **options.get("headers", {})}
+        options |= {**_UNLOGGED_ARGUMENTS, "ignore_result": True, "headers": headers}
+        try:
+            task.apply_async(
+                tuple(args), kwargs, task_id=call_id, retry=False, producer=producer, **options
+            )
+        except SilentBrokerError:
+            return Sent(call_id, "the broker has not confirmed it")
+        except Exception as error:
+            failure = f"failed with {type(error).__name__}"
+            detail = f"sending call {call_id} {failure}"
+            operations.record(by._replace(confirmation=None), "run", Scope.TASK, name, detail)
+            return Sent(call_id, f"sending it {failure}")
+    return Sent(call_id, "")

@@ -1,10 +1,16 @@
 """Keeps a broker that never answers from holding up an operator."""
 
+import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kombu import Connection, Producer
 
 from maintenance.background import BackgroundCall
 from maintenance.celery import publisher
@@ -22,7 +28,7 @@ class Handover:
     late: bool = False
 
 
-def ends_in_time(work: Callable[[], object]) -> bool:
+def ends_in_time(work: Callable[[], object], seconds: float) -> bool:
     """Raises what `work` does. Work that is late goes on in the background."""
     if database.in_test_transaction():  # another thread could not see the test's rows
         work()
@@ -35,11 +41,45 @@ def ends_in_time(work: Callable[[], object]) -> bool:
         except Exception as error:
             outcome.set_exception(error)
 
-    BackgroundCall(run).wait(BROKER_SECONDS)
+    BackgroundCall(run).wait(seconds)
     if not outcome.done():
         return False
     outcome.result()
     return True
+
+
+class SilentBrokerError(Exception):
+    pass
+
+
+class ImpatientProducer(Producer):
+    """Talks to the broker in another thread, and raises `SilentBrokerError` once time is up.
+
+    The rest of a send stays in the caller's thread, whose state routers and signal handlers read.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, auto_declare=False)
+        self._broker, self._in_use = connection, threading.Lock()
+        self._give_up_at = time.monotonic() + BROKER_SECONDS
+
+    def connect(self) -> None:
+        self._in_time(partial(self._broker.ensure_connection, max_retries=0))
+
+    def publish(self, *args: Any, **kwargs: Any) -> None:
+        self._in_time(partial(super().publish, *args, **kwargs))
+
+    def close(self) -> None:
+        with suppress(Exception):  # each transport has its own errors
+            self._in_time(self._broker.release)
+
+    def _in_time(self, work: Callable[[], object]) -> None:
+        def in_turn() -> None:
+            with self._in_use:
+                work()
+
+        if not ends_in_time(in_turn, self._give_up_at - time.monotonic()):
+            raise SilentBrokerError
 
 
 @contextmanager
@@ -53,4 +93,4 @@ def broker_last() -> Iterator[Handover]:
         for effects in held_back:
             publisher.carry_out(effects)
 
-    handover.late = bool(held_back) and not ends_in_time(carry_out)
+    handover.late = bool(held_back) and not ends_in_time(carry_out, BROKER_SECONDS)

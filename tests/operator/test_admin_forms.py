@@ -2,12 +2,15 @@
 
 import html
 import socket
+import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
+from celery import signals
 from django.contrib import messages
+from kombu import Producer
 
 from maintenance import background
 from maintenance.models import Action, Call
@@ -297,3 +300,34 @@ def test_a_jobs_page_offers_to_clear_and_list_only_that_job(stage, admin_client)
     job = read_status().task("sync").troubles()[0].job.id
     markup = html.unescape(admin_client.get(url("task_detail", name="sync", job=job)).text)
     assert all(url(page, name="sync", job=job) in markup for page in ("task_clear", "task_parked"))
+
+
+def test_run_now_publishes_with_the_requests_thread_local_state(stage, admin_client):
+    def stamp(headers, **_):
+        headers["tenant"] = getattr(local, "tenant", "public")
+
+    local = threading.local()
+    local.tenant = "acme"
+    stage.task("dump")
+    signals.before_task_publish.connect(stamp)
+    try:
+        open_form(admin_client, url("task_run", name="dump"))()
+    finally:
+        signals.before_task_publish.disconnect(stamp)
+    (message,) = stage.messages()
+    assert (message.headers["tenant"], message.headers["ignore_result"]) == ("acme", False)
+
+
+@pytest.mark.parametrize(("silent", "level"), [("broker", "warning"), ("backend", "success")])
+def test_run_now_answers_although_the_send_hangs(stage, admin_client, monkeypatch, silent, level):
+    stage.task("dump")
+    answer = threading.Event()
+    hangs = (
+        (Producer, "publish") if silent == "broker" else (type(stage.app.backend), "on_task_call")
+    )
+    monkeypatch.setattr(*hangs, lambda *_, **__: answer.wait(20))
+    submit, began = open_form(admin_client, url("task_run", name="dump")), time.monotonic()
+    (said,) = submit().context["messages"]
+    answer.set()
+    assert time.monotonic() - began < 5
+    assert (said.level_tag, done()) == (level, 1)
