@@ -10,8 +10,8 @@ from .base import Subcommand, add_operator_arguments, operator_from
 class Cancel(Subcommand):
     """Drop a parked call, or stop a running one at its next checkpoint.
 
-    It ends as REVOKED, which is neither a success nor a failure. A run that ends before its next
-    checkpoint keeps its own result. `why` shows the ids of running calls, and `parked` the others.
+    It ends as REVOKED, which is neither a success nor a failure. A run that returns or fails
+    first keeps its own result. `why` shows the ids of running calls, and `parked` the others.
 
     example:
       maintenance cancel 0b9e6c1e-5a0f-4d0e-9d57-3f1c2a7b8e44 --reason "wrong tenant"

@@ -29,7 +29,7 @@ class Ending(NamedTuple):
 
 def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = None) -> Result:
     """Returns the result that goes on record."""
-    if call.hold.cancelled and ending.result in (Result.YIELDED, Result.DEFERRED):
+    if call.hold.cancelled and _comes_back(call, ending):
         ending = Ending(Result.REVOKED)
     result, hold = ending.result, call.hold
     # A dead holder's run ended when its hold did, however much later that is noticed.
@@ -164,6 +164,12 @@ def put_to_sleep(decision: Decision, call: Call, block: Block, seconds: float) -
 def note_dropped(decision: Decision, call: Call, *, replaced: bool = False) -> None:
     if call.kind == Kind.TICK:
         decision.changes.dropped_ticks.append(DroppedTick(call.task, decision.now, replaced))
+
+
+def _comes_back(call: Call, ending: Ending) -> bool:
+    if ending.result in (Result.RETRIED, Result.REQUEUED):
+        return call.kind != Kind.INLINE  # or else the message is its caller's
+    return ending.result in (Result.YIELDED, Result.DEFERRED)
 
 
 def _failure(ending: Ending) -> str:

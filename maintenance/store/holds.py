@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from maintenance.conf import config
 from maintenance.rules import arrivals, endings, streaks
-from maintenance.rules.arrivals import Arrival, Delivery, Verdict, Waiting
+from maintenance.rules.arrivals import Arrival, Delivery, Skipped, Verdict, Waiting
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
 from maintenance.rules.endings import Ending
 from maintenance.rules.jobs import JobKind
 from maintenance.rules.progress import Report
 from maintenance.rules.queue import successor
-from maintenance.rules.records import Result
+from maintenance.rules.records import Result, StreakEnd
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Running, Stage
 
@@ -29,7 +29,7 @@ from .reading import (
     twins_query,
 )
 from .rows import call_from
-from .session import Session
+from .session import Session, Statement
 from .transactions import Hint, StoredMessage, Transaction, decide
 
 
@@ -66,8 +66,13 @@ def arrive(
     committed: Callable[[Verdict], object] | None = None,
 ) -> Verdict:
     call, woken = arrival.call, arrival.delivery.woken_at is not None
+    is_retry = call.kind != Kind.INLINE and not call.id.endswith(":0")
 
     def event(tx: Transaction) -> Verdict:
+        if is_retry and _was_cancelled(tx, call):
+            if parked := tx.decision.calls.get(call.id):
+                endings.cancel(tx.decision, [parked], StreakEnd.REVOKED)
+            return Skipped(None)
         if call.origin.schedule and not woken:
             schedule_rows.note_tick(tx.session, call, tx.decision.now)
         verdict = arrivals.arrive(tx.decision, arrival)
@@ -80,11 +85,33 @@ def arrive(
         return verdict
 
     expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
+    if is_retry:
+        expected.append(_last_attempt_query(call))
     if job_id := arrival.possible_job or (call.kind == Kind.TICK and call.job.id):
         expected.append(job_state_query(job_id))
     if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
     return decide(event, Hint(call, not woken, expected), message=message, committed=committed)
+
+
+def _was_cancelled(tx: Transaction, retry: Call) -> bool:
+    """Celery sends a retry before its run ends, so it can only be stopped when it arrives."""
+    tx.decision.calls.load(retry.leases)
+    for call in tx.decision.calls.all():
+        if call.stage == Stage.RUNNING and call.cursor_key == retry.cursor_key:
+            return bool(call.hold.cancelled)
+    return any(
+        result == Result.REVOKED for (result,) in tx.session.rows(_last_attempt_query(retry))
+    )
+
+
+def _last_attempt_query(call: Call) -> Statement:
+    # An attempt is hexadecimal. Unlike LIKE, a range uses the index on every database.
+    return Statement(
+        "SELECT result FROM maintenance_run WHERE call_id BETWEEN %s AND %s "
+        "ORDER BY ended_at DESC LIMIT 1",
+        (f"{call.cursor_key}:0", f"{call.cursor_key}:g"),
+    )
 
 
 def _is_fresh(tx: Transaction, call: Call, verdict: Verdict) -> bool:
