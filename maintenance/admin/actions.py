@@ -14,7 +14,7 @@ from maintenance.rules.records import Pause, Scope
 from maintenance.rules.stages import Running
 from maintenance.rules.states import State
 from maintenance.status.current import Status, TaskStatus
-from maintenance.status.diagnosis import describe_holder, describe_pause, headline
+from maintenance.status.diagnosis import describe_holder, describe_pause, headline, task_and_job
 from maintenance.status.names import check_lease
 from maintenance.status.parked import describe_stage, find_calls
 from maintenance.status.progress import describe_progress
@@ -144,7 +144,7 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
 
     def perform(values: dict[str, Any], by: Operator) -> Answer:
         actions.release(name, fence, by)
-        where = f"{held.task} on {held.hold.host}"
+        where = f"{task_and_job(held)} on {held.hold.host}"
         return Answer(f"Released hold {fence} of {label(name)}. {where} may still be running.")
 
     others = ", ".join(f"`{other}`" for other in held.leases if other != name)
@@ -171,11 +171,14 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
 def cancel(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     call, now = find_calls(name_in(request, "call"))[0], status.now or 0
     operations.check_cancellable(call, now)
-    job = f" [{call.job.name}]" if call.job.name else ""
-    explanation = [f"Call {call.public_id} of {call.task}{job} is parked: {describe_stage(call)}."]
+    explanation = [
+        f"Call {call.public_id} of {task_and_job(call)} is parked: {describe_stage(call)}."
+    ]
     if isinstance(call.state, Running):
         explanation = [f"Call {call.public_id}: {describe_holder(call.leases[0], call, now)}"]
-        explanation += ["It stops at its next checkpoint. If it ends first, its own result stands."]
+        explanation += [
+            "It stops at its next checkpoint. If it returns or fails first, that stands."
+        ]
         if not call.state.checkpoint_at:
             explanation += ["This run has made no checkpoint yet, and its code may have none."]
         if call.state.has_standby:

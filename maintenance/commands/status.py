@@ -11,7 +11,7 @@ from maintenance.rules.calls import Call
 from maintenance.rules.records import Scope
 from maintenance.rules.states import RANK, Finding, State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
-from maintenance.status.diagnosis import describe_pause, heartbeat_at, summary
+from maintenance.status.diagnosis import describe_pause, heartbeat_at, summary, task_and_job
 from maintenance.status.progress import progress_sentences
 from maintenance.wording import duration, plural
 
@@ -121,7 +121,7 @@ def _named_troubles(task: TaskStatus) -> list[Finding]:
 
 def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
     """One row for each holder."""
-    front = [waiter.task for waiter in lease.waiters[:_MOST_WAITERS]]
+    front = [task_and_job(waiter) for waiter in lease.waiters[:_MOST_WAITERS]]
     more = lease.waiting - len(front)
     waiting = ", ".join(
         [*front, f"+{more:,}" if front else plural(more, "call")] if more else front
@@ -134,7 +134,8 @@ def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
 def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:
     held_for = duration(now - holder.hold.started_at)
     heartbeat = times.ago(heartbeat_at(holder), now)
-    return holder.task, holder.hold.fence, holder.hold.host, holder.hold.pid, held_for, heartbeat
+    hold = holder.hold
+    return task_and_job(holder), hold.fence, hold.host, hold.pid, held_for, heartbeat
 
 
 def _notes(status: Status, now: float) -> Iterator[str]:

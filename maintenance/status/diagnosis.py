@@ -86,9 +86,12 @@ def heartbeat_at(holder: Call) -> float:
     return holder.hold.held_until - holder.options.lease_ttl
 
 
+def task_and_job(call: Call) -> str:
+    return f"{call.task} [{call.job.name}]" if call.job.name else call.task
+
+
 def describe_holder(lease: str, holder: Call, now: float) -> str:
-    job = f" [{holder.job.name}]" if holder.job.name else ""
-    where = f"{holder.task}{job} on {holder.hold.host}"
+    where = f"{task_and_job(holder)} on {holder.hold.host}"
     held_until = holder.hold.held_until
     if holder.hold_expired(now):
         return f"The hold of `{lease}` by {where} expired {duration(now - held_until)} ago."

@@ -1,23 +1,26 @@
 """Finds the task, job or lease that an operator means, or suggests one."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from maintenance.exceptions import OperationError
 from maintenance.rules.jobs import JobKind
+from maintenance.rules.records import JobState
 
 from .current import JobStatus, Status, TaskStatus
+from .next_steps import command
 
 _MOST_SUGGESTED = 3
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}")
 
 
 class UnknownNameError(OperationError):
-    def __init__(self, what: str, name: str, known: Collection[str]) -> None:
-        close = " or ".join(map(repr, suggestions(name, known)))
-        hint = f"Did you mean {close}?" if close else "`maintenance status` lists those that are."
+    def __init__(self, what: str, name: str, known: Collection[str] = (), hint: str = "") -> None:
+        if close := " or ".join(map(repr, suggestions(name, known))):
+            hint = f"Did you mean {close}?"
+        hint = hint or "`maintenance status` lists those that are."
         super().__init__(f"No {what} {name!r} is known. {hint}")
 
 
@@ -28,12 +31,16 @@ def find_task(status: Status, name: str) -> TaskStatus:
     short = [task for task in status.tasks if task.name.endswith(f".{name}")]
     if len(short) == 1:
         return short[0]
+    for task in status.tasks:
+        if name and any(name in (job.name, *_name_parts(job)) for job in task.jobs().values()):
+            why = command("why", task.name, job=name)
+            raise UnknownNameError("task", name, hint=f"It is a job of {task.name!r}: try {why}.")
     raise UnknownNameError("task", name, [task.name for task in status.tasks])
 
 
-def find_jobs(task: TaskStatus, wanted: str) -> list[JobStatus]:
+def find_jobs(task: TaskStatus, wanted: str, also: Sequence[JobState] = ()) -> list[JobStatus]:
     """Worst first: the jobs with this name or id, or else those that fit it as a pattern."""
-    jobs = list(task.jobs(also=task.facts.job_states).values())
+    jobs = list(task.jobs(also=[*task.facts.job_states, *also]).values())
     found = (
         [job for job in jobs if wanted in (job.name, job.job.id)]
         or [job for job in jobs if wanted in _name_parts(job)]

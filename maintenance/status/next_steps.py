@@ -5,6 +5,7 @@ import sys
 from django.conf import settings
 
 from maintenance.rules.calls import Call
+from maintenance.rules.endings import obstacle_to_cancelling
 from maintenance.rules.records import Pause, Reason, Scope
 from maintenance.rules.states import State
 from maintenance.wording import printable, shell_word
@@ -28,7 +29,7 @@ def next_step(status: Status, task: TaskStatus) -> list[str]:
 def step_for_database(status: Status) -> str:
     if status.error:
         return "Next: check that the database is up, and migrated: `manage.py migrate maintenance`."
-    return f"Next: let the site write to its primary database, then run {_command('check')}."
+    return f"Next: let the site write to its primary database, then run {command('check')}."
 
 
 def _step(status: Status, at: Situation) -> str:
@@ -38,7 +39,7 @@ def _step(status: Status, at: Situation) -> str:
         case State.UNKNOWN if task.facts.error:
             return "correct what `manage.py check` reports, and deploy"
         case State.UNKNOWN:
-            return f"correct that periodic task, then run {_command('why', task.name)}"
+            return f"correct that periodic task, then run {command('why', task.name)}"
         case State.OVERDUE:
             return _for_lateness(status, at)
         case State.STARVED | State.PAUSED:
@@ -46,7 +47,7 @@ def _step(status: Status, at: Situation) -> str:
         case State.FAILING if not (own := [held for held in own if held[1].hold_expired(now)]):
             log = "its output" if task.facts.spec.app is None else "the worker's log"
             return f"find the cause in {log}, fix it and run the job again. {_to_clear(at)}"
-    return _for_holder(*own[0], now) if own else f"run {_command('status')}"
+    return _for_holder(*own[0], now) if own else f"run {command('status')}"
 
 
 def _for_lateness(status: Status, at: Situation) -> str:
@@ -57,7 +58,7 @@ def _for_lateness(status: Status, at: Situation) -> str:
     if not at.finding.detail and at.waits:
         return _for_wait(status, at)
     if not (at.finding.detail or any(schedule.enabled for schedule in facts.schedules)):
-        return f"run it, and check whatever should have. Then run {_command('why', at.task.name)}"
+        return f"run it, and check whatever should have. Then run {command('why', at.task.name)}"
     return (
         f"check that beat is running, or start it: {_celery(at, 'beat')}. If it is, check that a "
         f"worker takes this task's queue: {_celery(at, 'inspect active_queues')}"
@@ -67,7 +68,7 @@ def _for_lateness(status: Status, at: Situation) -> str:
 def _for_wait(status: Status, at: Situation) -> str:
     name = at.task.name
     if at.task.facts.restored:
-        run, drop = _command("restored run", name), _command("restored drop", name)
+        run, drop = command("restored run", name), command("restored drop", name)
         return f"if those calls are safe to repeat, {run}. If not, {drop}"
     if at.pauses:
         return f"wait for the pause to end, or end it: {_resume(at.pauses[0])}"
@@ -76,11 +77,11 @@ def _for_wait(status: Status, at: Situation) -> str:
             return f"use Run now in the admin, or check that beat runs: {_celery(at, 'beat')}"
         return f"run the job again. {_to_clear(at)}"
     if at.reason in (Reason.UNDECODABLE, Reason.UNKNOWN_TASK):
-        drop = _command("forget", name)
+        drop = command("forget", name)
         return f"deploy the task and its serializer. To drop all its calls instead: {drop}"
     if at.deferred_itself or at.reason == Reason.OUTSIDE_WINDOW:
         cause = "fix the cause that it names" if at.deferred_itself else "wait for its window"
-        return f"{cause}. It starts by itself, which {_command('status --watch')} will show"
+        return f"{cause}. It starts by itself, which {command('status --watch')} will show"
     return _for_ready_call(status, at)
 
 
@@ -90,38 +91,39 @@ def _for_ready_call(status: Status, at: Situation) -> str:
         if full := [lease for lease in at.leases if len(lease.holders) >= lease.slots]:
             return _for_holder(full[0].name, full[0].holders[0], now)
         if ahead := [task for place in places_of(status, name, at.leases) for task in place.ahead]:
-            pause = _command("pause --for 1h --reason 'let a starved task run'", task=ahead[0])
+            pause = command("pause --for 1h --reason 'let a starved task run'", task=ahead[0])
             return f"hold back the task that is ahead of it: {pause}"
     if queue := next((wait.queue for wait in at.waits if wait.queue), ""):
         start = _celery(at, f"worker --queues={shell_word(queue)}")
         return f"start a worker on its queue, or free a slot there: {start}"
-    return f"check that the process that waits is alive, then run {_command('sweep')}"
+    return f"check that the process that waits is alive, then run {command('sweep')}"
 
 
 def _for_holder(lease: str, holder: Call, now: float) -> str:
     process = f"pid {holder.hold.pid} on {shell_word(holder.hold.host)}"
     if holder.hold_expired(now):
-        return f"check that {process} has ended, then start a worker or run {_command('sweep')}"
-    release = _command(f"release --fence {holder.hold.fence}", lease)
+        return f"check that {process} has ended, then start a worker or run {command('sweep')}"
+    release = command(f"release --fence {holder.hold.fence}", lease)
+    stop = f" To stop it at its next checkpoint: {command('cancel', holder.public_id)}."
     return (
-        f"look at the holder, {process}, id {shell_word(holder.public_id)}. To stop it at its next "
-        f"checkpoint: {_command('cancel', holder.public_id)}. If it is hung, free the lease by "
-        f"force: {release}"
+        f"look at the holder, {process}, id {shell_word(holder.public_id)}."
+        f"{'' if obstacle_to_cancelling(holder, now) else stop}"
+        f" If it is hung, free the lease by force: {release}"
     )
 
 
 def _to_clear(at: Situation) -> str:
     # By id, since two jobs can be shown under one name.
-    return f"To clear the alarm without a run: {_command('forget', at.task.name, job=at.job.id)}"
+    return f"To clear the alarm without a run: {command('forget', at.task.name, job=at.job.id)}"
 
 
 def _resume(pause: Pause) -> str:
     if pause.scope == Scope.ALL:
-        return _command("resume --all")
-    return _command("resume", **{str(pause.scope): pause.name})
+        return command("resume --all")
+    return command("resume", **{str(pause.scope): pause.name})
 
 
-def _command(verb: str, target: str = "", **options: str) -> str:
+def command(verb: str, target: str = "", **options: str) -> str:
     """A name that starts with a dash must not be taken for an option."""
     words = [verb]
     for option, value in options.items():

@@ -34,7 +34,8 @@ class ParkedCalls:
         """`job` is a name, an id or a pattern."""
         if job is None:
             return cls(task.name, None)
-        return cls(task.name, [found.job.id for found in find_jobs(task, job)])
+        jobs = find_jobs(task, job, also=calls.jobs_set_aside(task.name))
+        return cls(task.name, [found.job.id for found in jobs])
 
     def count(self) -> int:
         return calls.count_parked(self.task, self.job_ids)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from maintenance.rules.calls import Call
+from maintenance.rules.records import JobState
 from maintenance.rules.stages import Stage
 
 from . import database
@@ -28,6 +29,12 @@ def parked(task: str, job_ids: Collection[str] | None, start: int, count: int) -
 def count_parked(task: str, job_ids: Collection[str] | None) -> int:
     sql = f"SELECT COUNT(*) FROM maintenance_call c WHERE {_of_jobs(job_ids)}"
     return int(database.status.run(lambda s: s.select(sql, task, *job_ids or ()))[0][0])
+
+
+def jobs_set_aside(task: str) -> list[JobState]:
+    """Those with a tick that is parked but does not wait, which the status knows nothing of."""
+    ticks = _where(f"c.task = %s AND c.stage IN ('{Stage.STANDBY}', '{Stage.SUSPENDED}')", task)
+    return [JobState(job=tick.job, task=task, lease_set=tick.lease_set) for tick in ticks]
 
 
 def _of_jobs(job_ids: Collection[str] | None) -> str:

@@ -221,3 +221,13 @@ def test_the_state_of_a_healthy_job_goes_when_nothing_sends_it(stage):
         stage.pass_time(days * DAY)
         age_out_jobs()
         assert (JobState.objects.count(), state("backup")) == (rows, "ok")
+
+
+def test_status_names_the_jobs_that_hold_and_wait(stage):
+    sync = stage.task("sync", lambda tenant: maintenance("status").out, key="{tenant}")
+    holder = stage.start(stage.task("backup"))
+    first, _ = (stage.call(sync, tenant) for tenant in ("acme", "bolt"))
+    assert "sync [acme], sync [bolt]" in maintenance("status").out
+    holder.end()
+    stage.work()
+    assert re.search(r"heavy +held +1/1 +sync \[acme\] ", first.result)

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 
-from maintenance import Defer
+from maintenance import Defer, hold
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.status.diagnosis import diagnose
-from tests.contract.stage import state, table_away
+from tests.contract.stage import LONG_TTL, state, table_away
 from tests.harness.waiting import wait_until
 
 from .admin_pages import rows, url, words
@@ -123,3 +123,17 @@ def test_a_failed_run_gives_its_exit_code(stage):
     program = (sys.executable, "-c", "raise SystemExit(3)")
     assert maintenance("run", "--lease", "heavy", "--name", "dump", "--", *program).code == 3
     assert why("dump")[0].startswith("dump failing: its last run reported `exit code 3`")
+
+
+def test_a_job_given_for_a_task_leads_to_its_diagnosis(stage):
+    stage.call(stage.task("sync", lambda tenant: 1 / 0, key="{tenant}"), "acme $inc")
+    error = maintenance("why", "acme $inc").error
+    assert "It is a job of 'sync'" in error
+    follow(error)
+
+
+def test_a_holder_that_cannot_be_cancelled_is_not_advised_to_be(stage):
+    with hold("heavy", name="dump", max_hold=600, lease_ttl=LONG_TTL):
+        stage.pass_time(700)
+        step = why("dump")[-1]
+    assert ("maintenance cancel" in step, "maintenance release" in step) == (False, True)

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 from celery import signals
+from celery.exceptions import Reject
 from django.db import transaction
 
 from maintenance import current_hold, hold
@@ -14,12 +15,14 @@ from maintenance.models import Action, Call, Cursor, Run
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
+from maintenance.store import calls
 from maintenance.store.session import Session
 from maintenance.testing import busy
 from tests.contract.stage import LONG_TTL, state, streak
 
 from .admin_pages import rows, url, words
 from .command_tools import maintenance
+from .test_admin_actions import schedule
 
 OPS = actions.operator("ops")
 
@@ -284,3 +287,47 @@ def test_clearing_is_not_offered_for_failures_that_are_not_there(stage, admin_cl
     stage.pass_time(700)
     page = admin_client.get(url("task_clear", name="sync"))
     assert ("No job has a failure" in page.text, 'name="ticket"' in page.text) == (True, False)
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("arrives", ["after the run", "during the run", "before the cancel"])
+def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, slots, arrives):
+    settings.MAINTENANCE = {"SLOTS": {"heavy": 1 if arrives == "before the cancel" else slots}}
+
+    def body():
+        if sync.request.retries:
+            return
+        retry = sync.retry(countdown=0, throw=False)
+        if arrives == "before the cancel":
+            stage.work()
+        actions.cancel(current_hold()._call, OPS)
+        if arrives == "during the run":
+            stage.work()
+        raise retry
+
+    sync = stage.task("sync", body)
+    call = stage.call(sync)
+    stage.pass_time(10)
+    stage.work()
+    assert (stage.runs, call.state, results()) == (["sync"], "REVOKED", ["revoked"])
+    assert (state("sync"), streak("sync"), calls.find(call.id)) == ("new", None, [])
+
+
+def test_a_cancelled_run_is_not_requeued(stage, revoked):
+    def body():
+        cancel_self()
+        raise Reject(requeue=True)
+
+    call = stage.call(stage.task("sync", body, acks_late=True))
+    assert (call.state, revoked, results()) == ("REVOKED", [call.id], ["revoked"])
+
+
+def test_a_job_is_found_by_a_tick_that_is_set_aside(stage):
+    stage.start(stage.task("backup"))
+    dump, nightly = stage.task("dump"), schedule()
+    tick = stage.tick(dump, headers={"periodic_task_name": "nightly"})
+    nightly.enabled = False
+    nightly.save()
+    stage.pass_time(1)
+    assert Call.objects.get(task="dump").stage == "suspended"
+    assert tick.id in maintenance("parked", "dump", "--job", "nightly").out
