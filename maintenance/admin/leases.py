@@ -9,6 +9,7 @@ from maintenance.models import Action
 from maintenance.rules.records import Scope
 from maintenance.rules.states import waits_of
 from maintenance.status.current import LeaseStatus, Status
+from maintenance.status.diagnosis import task_and_job
 from maintenance.status.queues import queue_of
 from maintenance.status.timeline import last_used_at, read_timeline
 from maintenance.wording import label
@@ -78,4 +79,4 @@ def _opening_period(status: Status, lease: LeaseStatus) -> str:
 
 def _texts(lease: LeaseStatus) -> list[str]:
     calls = (*lease.holders, *lease.waiters)
-    return [lease.name, *(call.task for call in calls), *(call.hold.host for call in lease.holders)]
+    return [lease.name, *map(task_and_job, calls), *(call.hold.host for call in lease.holders)]

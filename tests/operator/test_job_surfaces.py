@@ -13,7 +13,7 @@ from maintenance.status.current import read_status
 from maintenance.store.ageing import age_out_jobs
 from tests.contract.stage import state, streak
 
-from .admin_pages import url, words
+from .admin_pages import rows, url, words
 from .command_tools import maintenance
 
 DAY = 86400
@@ -217,10 +217,10 @@ def test_a_schedule_keeps_the_failure_of_its_own_job_alone(stage):
 
 def test_the_state_of_a_healthy_job_goes_when_nothing_sends_it(stage):
     stage.tick(stage.task("backup"))
-    for days, rows in [(89, 1), (2, 0)]:
+    for days, kept in [(89, 1), (2, 0)]:
         stage.pass_time(days * DAY)
         age_out_jobs()
-        assert (JobState.objects.count(), state("backup")) == (rows, "ok")
+        assert (JobState.objects.count(), state("backup")) == (kept, "ok")
 
 
 def test_status_names_the_jobs_that_hold_and_wait(stage):
@@ -231,3 +231,10 @@ def test_status_names_the_jobs_that_hold_and_wait(stage):
     holder.end()
     stage.work()
     assert re.search(r"heavy +held +1/1 +sync \[acme\] ", first.result)
+
+
+def test_a_lease_is_found_by_the_job_that_waits_for_it(stage, admin_client):
+    stage.start(stage.task("backup"))
+    failing(stage, "acme")
+    (row,) = rows(admin_client.get(url("lease_changelist", q="acme")))
+    assert row.startswith("heavy")
