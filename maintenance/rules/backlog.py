@@ -66,6 +66,22 @@ def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
     """The filed calls that there is room for, now that `member` may have left its place."""
     if not decision.streaks.get(member.task):
         return
+    if not _only_claims_its_grant(decision, member):
+        yield from _rising_on_leases(decision, member, seen)
+    if (key := task_key(member)) not in seen:
+        seen.add(key)
+        if _first(decision, member, key, 1):
+            yield from _first(decision, member, key, _room_for_wakes(decision, member))
+
+
+def _only_claims_its_grant(decision: Decision, call: Call) -> bool:
+    before, after = decision.calls.as_stored(call.id), decision.calls.get(call.id)
+    if not (before and after and job_key(before) == job_key(after)):
+        return False
+    return call.id == decision.arriving and before.stage == Stage.GRANTED and after.stage in _PLACED
+
+
+def _rising_on_leases(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
     if (key := job_key(member)) not in seen:
         seen.add(key)
         if first := _first(decision, member, key, room := width(member, decision.slots)):
@@ -75,10 +91,6 @@ def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
             seen.add(key)
             room = decision.slots(lease) + 1 - len(_head(decision, member, lease))
             yield from _first(decision, member, key, room)
-    if (key := task_key(member)) not in seen:
-        seen.add(key)
-        if _first(decision, member, key, 1):
-            yield from _first(decision, member, key, _room_for_wakes(decision, member))
 
 
 def promote(decision: Decision, call: Call, departed: Call) -> None:

@@ -91,7 +91,8 @@ def arrive(
         expected.append(job_state_query(job_id))
     if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
-    return decide(event, Hint(call, not woken, expected), message=message, committed=committed)
+    hint = Hint(call, not woken, expected, woken)
+    return decide(event, hint, message=message, committed=committed)
 
 
 def _was_cancelled(tx: Transaction, retry: Call) -> bool:

@@ -40,8 +40,29 @@ def twins_query(keys: Sequence[str]) -> Statement:
 
 def backlog_query(key: str, limit: int) -> Statement:
     sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.backlog = %s"
-    # Rounded up, so that one answer serves the whole decision.
-    return Statement(f"{sql} ORDER BY c.position, c.sequence LIMIT {(limit + 3) // 4 * 4}", (key,))
+    return Statement(f"{sql} ORDER BY c.position, c.sequence {_at_least(limit)}", (key,))
+
+
+def longest_deferred_query(task: str, limit: int) -> Statement:
+    return Statement(
+        "SELECT id, deferred_since FROM maintenance_call WHERE task = %s "
+        f"AND deferred_since IS NOT NULL AND stage IN ({WAITING_STAGES}) "
+        f"ORDER BY deferred_since {_at_least(limit, 16)}",
+        (task,),
+    )
+
+
+def refusals_query(task: str, limit: int) -> Statement:
+    return Statement(
+        f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s "
+        f"AND refused_since IS NOT NULL ORDER BY refused_since {_at_least(limit)}",
+        (task,),
+    )
+
+
+def _at_least(limit: int, step: int = 4) -> str:
+    """Rounded up, so that one answer, asked for in advance, serves the whole decision."""
+    return f"LIMIT {(limit + step - 1) // step * step}"
 
 
 def heads_query(job_backlog: str) -> Statement:
@@ -79,7 +100,9 @@ def pauses_query(session: Session) -> Statement:
     )
 
 
-def opening_queries(session: Session, call: Call, *, contended: bool) -> list[Statement]:
+def opening_queries(
+    session: Session, call: Call, *, contended: bool, woken: bool
+) -> list[Statement]:
     """What any decision about this call reads first."""
     running = call.stage == Stage.RUNNING
     if not contended:
@@ -92,11 +115,15 @@ def opening_queries(session: Session, call: Call, *, contended: bool) -> list[St
         streaks_query([call.task]),
         *own,
     ]
-    if call.kind != Kind.INLINE and session.batches:
-        job = backlog.job_key(call)
-        keys = [job, *(backlog.task_key(call, lease) for lease in ("", *call.leases))]
-        queries += [heads_query(job), *(backlog_query(key, 1) for key in keys)]
-    return queries
+    if call.kind == Kind.INLINE or not session.batches:
+        return queries
+    keys = [backlog.task_key(call)]
+    if not woken:
+        keys += [job := backlog.job_key(call), *(backlog.task_key(call, x) for x in call.leases)]
+        queries.append(heads_query(job))
+    if running and call.wait:
+        queries += [longest_deferred_query(call.task, 1), refusals_query(call.task, 1)]
+    return queries + [backlog_query(key, 1) for key in keys]
 
 
 def glance(session: Session) -> "Reader":
@@ -191,12 +218,7 @@ class Reader:
         return calls
 
     def longest_deferred(self, task: str, limit: int) -> list[tuple[str, float]]:
-        return self._session.select(
-            "SELECT id, deferred_since FROM maintenance_call WHERE task = %s "
-            f"AND deferred_since IS NOT NULL AND stage IN ({WAITING_STAGES}) "
-            f"ORDER BY deferred_since LIMIT {limit}",
-            task,
-        )
+        return self._session.rows(longest_deferred_query(task, limit))[:limit]
 
     def streaks(self, tasks: Collection[str]) -> list[Streak]:
         rows = self._session.rows(streaks_query(tasks))
@@ -205,11 +227,7 @@ class Reader:
         return [streak_from(row) for row in rows]
 
     def refusals(self, task: str, limit: int) -> list[JobState]:
-        rows = self._session.select(
-            f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s "
-            f"AND refused_since IS NOT NULL ORDER BY refused_since LIMIT {limit}",
-            task,
-        )
+        rows = self._session.rows(refusals_query(task, limit))[:limit]
         return [job_state_from(row) for row in rows]
 
     def job_state(self, job_id: str) -> JobState | None:

@@ -67,6 +67,7 @@ class Hint(NamedTuple):
     call: Call | None = None  # the caller's own
     alone: bool = False  # there is no sign yet that it will meet a waiter
     expected: Collection[Statement] = ()  # queries that it is sure to make
+    woken: bool = False  # its call probably has a grant, and so moves no other
 
 
 def decide(
@@ -116,7 +117,9 @@ def _attempt(
     message: Callable[[], StoredMessage] | None = None,
 ) -> Outcome[T]:
     call, contended = hint.call, locks.reach != Reach.LEASES
-    opening = opening_queries(session, call, contended=contended) if call and call.leases else ()
+    opening = []
+    if call and call.leases:
+        opening = opening_queries(session, call, contended=contended, woken=hint.woken)
     with session.transaction():
         session.expect(locks.statement, session.clock_query, *opening, *hint.expected)
         if (counter := locks.counter()) is not None:
