@@ -60,7 +60,7 @@ def compose(
     elif change == Change.RAISED and alarm.calm_seconds:
         calm = duration(alarm.calm_seconds)
         sentences.append(f"It is flapping: it counts as recovered once it stays good for {calm}.")
-    if job:
+    if job not in ("", subject.task):
         title += ": " + job.replace("=", " ").replace(", ", " / ")
     return Alert(
         task_name=subject.task,

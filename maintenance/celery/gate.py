@@ -21,7 +21,7 @@ from maintenance.rules.calls import Call, Kind, Origin, Wake
 from maintenance.rules.endings import Ending
 from maintenance.rules.limits import storable
 from maintenance.rules.records import Reason, Result
-from maintenance.runtime.run import Run, ending_of, new_token
+from maintenance.runtime.run import Runner, ending_of, new_token
 from maintenance.store import holds
 from maintenance.store.holds import Finished
 
@@ -55,7 +55,7 @@ def is_spare(task: Any, guard: Guard, incoming: IncomingMessage) -> bool:
     return False
 
 
-class Gate(Run):
+class Gate(Runner):
     """The run of a call that came by message, and so can be parked."""
 
     def __init__(self, task: Any, guard: Guard, incoming: IncomingMessage) -> None:
@@ -109,9 +109,7 @@ class Gate(Run):
             call=call,
             process=Process(storable(request.hostname or ""), os.getpid(), pool.register()),
             delivery=incoming.delivery,
-            merge=spec.options.merge
-            and not (awaited or request.retries)
-            and call.id.endswith(":0"),
+            merge=spec.options.merge and not (awaited or request.retries) and not call.is_retry,
             quiet_seconds=self._quiet_seconds,
         )
 
@@ -133,7 +131,7 @@ class Gate(Run):
             call.job = jobs.of_leases(call.task, call.lease_set)
             arrival.possible_job = guard.possible_job(args, kwargs, sent)
         if per_second := rate(self._task.rate_limit or ""):
-            call.wake = Wake(token_seconds=1 / per_second)
+            call.wake = Wake(rate_gap_seconds=1 / per_second)
         if incoming.from_beat or arrival.merge:
             headers = twins.identifying(sent, config().ignore_headers)
             arguments = twins.bound_arguments(guard.lease.signature, args, kwargs)

@@ -61,7 +61,7 @@ def _as_new(message: messages.Message, call: Call, new_name: str | None) -> mess
     if call.expires_at is None and headers.get("expires"):  # waived, as for work that has begun
         headers["expires"] = None
         properties.pop("expiration", None)
-    continues = not call.id.endswith(":0") or holds.read_cursor(call) is not None
+    continues = call.is_retry or holds.read_cursor(call) is not None
     # The same id each time, so that workers run it once if this is cut short and repeated.
     cursor_key = call.cursor_key if continues else ""
     properties["message_id"] = messages.new_message_id(cursor_key, digest(call.id))

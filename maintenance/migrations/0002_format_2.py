@@ -227,7 +227,7 @@ class Migration(migrations.Migration):
             "call",
             priority=models.SmallIntegerField(default=0),
             newcomer=models.BooleanField(default=False),
-            token_seconds=models.FloatField(default=0),
+            rate_gap_seconds=models.FloatField(default=0),
         ),
         migrations.AddIndex(
             "call",

@@ -70,7 +70,7 @@ class Call(Table):
     wake_at = models.FloatField(null=True)
     wakes = models.IntegerField()
     grant_seconds = models.FloatField()
-    token_seconds = models.FloatField()
+    rate_gap_seconds = models.FloatField()
     quiet_until = models.FloatField(null=True)
 
     # The stage, and the fields of each in `rules.stages`

@@ -12,7 +12,7 @@ from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, sent_back_by
 from .records import EXPIRED, Block, Reason, Result, Streak
 from .settling import settle
-from .stages import WAITING, WAKING, Asleep, Filed, Granted, Ready, Running, Stage, Standby
+from .stages import WAITING, WAKING, Asleep, Granted, InBacklog, Ready, Running, Stage, Standby
 
 #: A token begins with this many characters that identify the message it was made for.
 MESSAGE_KEY_LENGTH = 16
@@ -190,12 +190,12 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
     calls = decision.calls
     came_for_its_turn = call.stage in WAKING
     # A wake that Celery held back says nothing about its queue, and must keep no lease idle.
-    if (woken_at := arrival.delivery.woken_at) is not None and not current.wake.token_seconds:
+    if (woken_at := arrival.delivery.woken_at) is not None and not current.wake.rate_gap_seconds:
         _learn_delay(call, decision.now - woken_at)
     # A deploy may have changed the task since the call was parked. The present code decides.
     calls.touch(before := call.copy())
     call.options, call.job, call.lease_set = current.options, current.job, current.lease_set
-    call.wake = call.wake._replace(token_seconds=current.wake.token_seconds)
+    call.wake = call.wake._replace(rate_gap_seconds=current.wake.rate_gap_seconds)
     moved = call.lease_set != before.lease_set or (
         call.job.id != before.job.id and call.stage != Stage.GRANTED
     )
@@ -207,9 +207,9 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
     calls.touch(call)
     counts = came_for_its_turn and call.kind != Kind.INLINE
     verdict = _try_to_start(decision, arrival, call, deferral=counts, newly_queued=moved)
-    if before.stage == Stage.LAPSED and call.stage == Stage.READY and call.wake.token_seconds:
+    if before.stage == Stage.LAPSED and call.stage == Stage.READY and call.wake.rate_gap_seconds:
         # This wake has spent the token. With the next one at hand, its grant will be claimed.
-        until = decision.now + call.wake.token_seconds
+        until = decision.now + call.wake.rate_gap_seconds
         calls.move(call, Asleep(*call.place, until, Reason.RATE_LIMITED))
     return verdict
 
@@ -296,7 +296,7 @@ def _replace(decision: Decision, old: Call, tick: Call) -> None:
     tick.wake = tick.wake._replace(grant_seconds=old.wake.grant_seconds)
     same_leases = backlog.job_key(tick) == backlog.job_key(old)
     keeps_stage = isinstance(old.state, Asleep) or (
-        same_leases and isinstance(old.state, Granted | Filed)
+        same_leases and isinstance(old.state, Granted | InBacklog)
     )
     decision.calls.move(tick, old.state if keeps_stage else Ready(*old.place))
     if tick.stage == Stage.GRANTED:

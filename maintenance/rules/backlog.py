@@ -16,7 +16,7 @@ from .decision import Decision
 from .digests import digest
 from .queue import width
 from .records import Scope
-from .stages import COMPETING, WAKING, Backlogged, Behind, Filed, Queued, Ready, Running, Stage
+from .stages import COMPETING, WAKING, Backlogged, Behind, InBacklog, Queued, Ready, Running, Stage
 
 #: Wakes of one task that may be on their way to one broker queue.
 WAKES_AT_ONCE = 16
@@ -182,7 +182,7 @@ def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]
     found = [
         (state.position, state.sequence, call.id, call)
         for call in decision.calls.all()
-        if isinstance(state := call.state, Filed) and state.backlog == key
+        if isinstance(state := call.state, InBacklog) and state.backlog == key
     ]
     return [call for *_, call in sorted(found)[:count]]
 

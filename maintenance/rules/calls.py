@@ -9,7 +9,7 @@ from .digests import digest
 from .jobs import Job
 from .options import Options
 from .progress import Progress
-from .stages import TRANSITIONS, New, Queued, Running, Stage, State
+from .stages import TRANSITIONS, New, Queued, Running, Stage, StageData
 
 
 class Kind(StrEnum):
@@ -49,7 +49,7 @@ class Wake(NamedTuple):
     wake_at: float | None = None
     wakes: int = 0  # sent in this stage
     grant_seconds: float = 0  # how long a wake is expected to take at most
-    token_seconds: float = 0  # between two tokens of the task's `rate_limit`
+    rate_gap_seconds: float = 0  # between two tokens of the task's `rate_limit`
     quiet_until: float | None = None  # no wake before its DEFERRED state has been stored
 
 
@@ -84,14 +84,14 @@ class Call:
     newcomer: bool = False  # its job was idle when it got its share
     wake: Wake = _NO_WAKE
     due_at: float | None = None  # when a sweeper must next look at it
-    state: State = _NEW
+    state: StageData = _NEW
     progress: Progress | None = None  # written by checkpoints, never by a decision
 
     def copy(self) -> "Call":
         # Several times faster than copy.copy(), and every call that is read passes through here.
         return Call(*_values_of(self))
 
-    def enter(self, state: State) -> None:
+    def enter(self, state: StageData) -> None:
         if type(state) is not type(self.state) and type(state) not in TRANSITIONS[type(self.state)]:
             raise AssertionError(f"A call cannot go from {self.stage} to {state.stage}.")
         self.state = state
@@ -135,6 +135,10 @@ class Call:
     def cursor_key(self) -> str:
         """Shared by a call and its retries."""
         return self.id.partition(":")[0]
+
+    @property
+    def is_retry(self) -> bool:
+        return not self.id.endswith(":0")
 
     @property
     def twin_keys(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from .calls import Call
 from .jobs import JobKind
 from .queue import Slots
 from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
-from .stages import CLAIMING, Filed, Lapsed, State
+from .stages import CLAIMING, InBacklog, Lapsed, StageData
 
 
 class Source(Protocol):
@@ -129,7 +129,7 @@ class Calls:
             # The source still lists the calls that this decision has taken out.
             states = ((old.state, self._working.get(old.id)) for old in self._stored.values())
             gone = sum(
-                isinstance(was, Filed) and was.backlog == key and not (now and now.state is was)
+                isinstance(was, InBacklog) and was.backlog == key and not (now and now.state is was)
                 for was, now in states
             )
             if len(found := self._source.backlog(key, count + gone)) < count + gone:
@@ -157,7 +157,7 @@ class Calls:
         stored, working = self._stored, self._working
         return [CallChange(stored.get(key), working.get(key)) for key in stored | working]
 
-    def move(self, call: Call, state: State) -> None:
+    def move(self, call: Call, state: StageData) -> None:
         """Put a call, new or known, in a stage."""
         call.enter(state)
         # A lapsed call goes on resending the wake of its grant.

@@ -67,7 +67,7 @@ class Block(NamedTuple):
     until: float | None = None
 
 
-class Clock(NamedTuple):
+class Baseline(NamedTuple):
     """The share that a newly waiting job starts with. See `shares`."""
 
     share: float = 0
@@ -79,7 +79,7 @@ class Clock(NamedTuple):
 class Shares(NamedTuple):
     """How a task's waiting jobs have shared its turns."""
 
-    clocks: Mapping[str, Clock] = {}  # by lease that its jobs compete for; "" for any other
+    baselines: Mapping[str, Baseline] = {}  # by lease that its jobs compete for; "" for any other
     debts: Mapping[str, float] = {}  # by job: the share of its next call
 
 

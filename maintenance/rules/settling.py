@@ -10,7 +10,7 @@ from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
 from .queue import Slots, blocks, hindrance, rank
 from .records import EXPIRED, Block, Reason, StreakEnd, reached
-from .stages import CLAIMING, Asleep, Filed, Granted, Lapsed, Ready, Running, Stage, Suspended
+from .stages import CLAIMING, Asleep, Granted, InBacklog, Lapsed, Ready, Running, Stage, Suspended
 from .window import window_from
 
 T = TypeVar("T")
@@ -43,7 +43,7 @@ def decide(
     verdicts = _verdicts(decision)
     for call in decision.calls.all():
         # Backlogs are read by their task's count of deferred calls, so every filed call is one.
-        if call.wait is None and (verdicts.get(call.id) or isinstance(call.state, Filed)):
+        if call.wait is None and (verdicts.get(call.id) or isinstance(call.state, InBacklog)):
             streaks.defer(decision, call, verdicts.get(call.id) or Block(Reason.QUEUED_BEHIND))
     _follow_blockers(decision, verdicts)
     for call in decision.calls.all():
@@ -111,7 +111,7 @@ def _removal_time(hold: Running) -> float:
 
 def _lapse(decision: Decision, call: Call) -> None:
     decision.calls.move(call, Lapsed(*call.place))
-    reason = Reason.RATE_LIMITED if call.wake.token_seconds else Reason.NO_WORKER
+    reason = Reason.RATE_LIMITED if call.wake.rate_gap_seconds else Reason.NO_WORKER
     streaks.defer(decision, call, Block(reason))
     # The calls behind it lapse too, or each one sent to a dead queue would idle the lease in turn.
     for lease in call.leases:
@@ -135,7 +135,7 @@ def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
         for call in backlog.rising(decision, member, seen):
             if not promote:
                 decision.calls.unfinished.add(call.id)
-            elif isinstance(call.state, Filed):
+            elif isinstance(call.state, InBacklog):
                 backlog.promote(decision, call, member)
                 moved = True
     return moved
@@ -241,7 +241,7 @@ def _send(decision: Decision, call: Call) -> None:
     """Put the call in the outbox, and set when to send it again should this attempt be lost."""
     wake = call.wake
     # Each wake spends a token of Celery's rate limit, so one is not resent while it awaits its own.
-    gap = max(wake.grant_seconds, 2 * wake.token_seconds, GRANT_SECONDS) * 2 ** min(wake.wakes, 9)
-    again_at = decision.now + min(gap, _LONGEST_WAKE_GAP)
+    gap = max(wake.grant_seconds, 2 * wake.rate_gap_seconds, GRANT_SECONDS)
+    again_at = decision.now + min(gap * 2 ** min(wake.wakes, 9), _LONGEST_WAKE_GAP)
     call.wake = wake._replace(wake_at=again_at, wakes=wake.wakes + 1)
     decision.effects.outbox.append(call)

@@ -2,18 +2,18 @@
 
 This is start-time fair queuing. Each call that may compete has a `share`, and the lowest goes
 first. A job's next call gets its last one's share plus the seconds that one held. A lease's
-clock is the share last granted to such a call. A job that was idle starts from there, as a
+baseline is the share last granted to such a call. A job that was idle starts from there, as a
 newcomer.
 """
 
 from .calls import Call
 from .decision import Decision
-from .records import Clock, Shares
+from .records import Baseline, Shares
 
-#: Puts a newcomer ahead of a job whose share equals the clock.
+#: Puts a newcomer ahead of a job whose share equals the baseline.
 _HEAD_START = 1e-6
 _LEAST_CHARGE = 1e-3
-#: Leases with a clock, and idle jobs: one that sends call after call is no newcomer each time.
+#: Leases with a baseline, and idle jobs: one that sends call after call is no newcomer each time.
 _MOST_REMEMBERED = 32
 
 
@@ -24,7 +24,7 @@ def enter(decision: Decision, call: Call) -> None:
         shares, debts = streak.shares, dict(streak.shares.debts)
         debt = debts.pop(_key(call), None)
         call.newcomer = debt is None
-        call.share = sum(_clock(shares, call)) - _HEAD_START if debt is None else debt
+        call.share = sum(_baseline(shares, call)) - _HEAD_START if debt is None else debt
         streak.shares = shares._replace(debts=debts)
 
 
@@ -34,11 +34,11 @@ def note_grant(decision: Decision, call: Call) -> None:
     if streak := decision.streaks.get(call.task):
         shares = streak.shares
         # A job that was held back, as by a pause, has earned no credit meanwhile.
-        call.share = max(call.share, _clock(shares, call).share)
-        clocks = _set_clock(decision, shares, call, Clock(call.share))
-        passed = min(clocks.values()).share
+        call.share = max(call.share, _baseline(shares, call).share)
+        baselines = _with_baseline(decision, shares, call, Baseline(call.share))
+        passed = min(baselines.values()).share
         debts = {j: debt for j, debt in shares.debts.items() if debt > passed}
-        streak.shares = Shares(clocks, debts)
+        streak.shares = Shares(baselines, debts)
 
 
 def charge(decision: Decision, call: Call, seconds: float) -> None:
@@ -46,32 +46,35 @@ def charge(decision: Decision, call: Call, seconds: float) -> None:
     share, newcomer, call.share, call.newcomer = call.share, call.newcomer, None, False
     if streak := decision.streaks.get(call.task):
         shares, seconds = streak.shares, max(seconds, _LEAST_CHARGE)
-        clock, clocks = _clock(shares, call), shares.clocks
+        baseline, baselines = _baseline(shares, call), shares.baselines
         if newcomer:
-            clocks = _set_clock(decision, shares, call, Clock(clock.share, clock.creep + seconds))
-        # Above the clock are only newcomers' shares, and those from an earlier streak.
-        start = clock.share if share is None else min(share, clock.share)
+            crept = Baseline(baseline.share, baseline.creep + seconds)
+            baselines = _with_baseline(decision, shares, call, crept)
+        # Above the baseline are only newcomers' shares, and those from an earlier streak.
+        start = baseline.share if share is None else min(share, baseline.share)
         largest = sorted(shares.debts.items(), key=lambda debt: -debt[1])[:_MOST_REMEMBERED]
-        streak.shares = Shares(clocks, {**dict(largest), _key(call): start + seconds})
+        streak.shares = Shares(baselines, {**dict(largest), _key(call): start + seconds})
 
 
-def _clock(shares: Shares, call: Call) -> Clock:
-    clocks = shares.clocks
-    return max((clocks[x] for x in call.leases if x in clocks), default=clocks.get("", Clock()))
+def _baseline(shares: Shares, call: Call) -> Baseline:
+    own = (shares.baselines[lease] for lease in call.leases if lease in shares.baselines)
+    return max(own, default=shares.baselines.get("", Baseline()))
 
 
-def _set_clock(decision: Decision, shares: Shares, call: Call, clock: Clock) -> dict[str, Clock]:
-    """A lease that jobs compete for has its own clock, which work elsewhere cannot drive on."""
+def _with_baseline(
+    decision: Decision, shares: Shares, call: Call, baseline: Baseline
+) -> dict[str, Baseline]:
+    """A lease that jobs compete for has its own baseline, which work elsewhere cannot drive on."""
     own = [
         lease
         for lease in call.leases
-        if lease in shares.clocks
+        if lease in shares.baselines
         or any(c.task == call.task and c.job != call.job for c in decision.calls.claiming(lease))
     ]
-    latest = shares.clocks.get("", clock)
-    others = [entry for entry in shares.clocks.items() if entry[0] not in own]
-    clocks = dict(others[-_MOST_REMEMBERED:]) | dict.fromkeys(own, clock)
-    return clocks | {"": clock if clock.share >= latest.share else latest}
+    latest = shares.baselines.get("", baseline)
+    others = [entry for entry in shares.baselines.items() if entry[0] not in own]
+    baselines = dict(others[-_MOST_REMEMBERED:]) | dict.fromkeys(own, baseline)
+    return baselines | {"": baseline if baseline.share >= latest.share else latest}
 
 
 def _key(call: Call) -> str:

@@ -25,19 +25,21 @@ class Stage(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class State:
+class StageData:
+    """The fields that a call has in one stage."""
+
     stage: ClassVar[Stage]
 
 
 @dataclass(frozen=True, slots=True)
-class New(State):
+class New(StageData):
     """Has just arrived. It is never stored."""
 
     stage = Stage.NEW
 
 
 @dataclass(frozen=True, slots=True)
-class Queued(State):
+class Queued(StageData):
     """Any stage in which a call has a place in the queue."""
 
     joined_at: float
@@ -52,7 +54,7 @@ class Ready(Queued):
 
 
 @dataclass(frozen=True, slots=True)
-class Filed(Queued):
+class InBacklog(Queued):
     """Any stage in which a call reserves nothing, and decisions need not read it."""
 
     backlog: str
@@ -60,14 +62,14 @@ class Filed(Queued):
 
 
 @dataclass(frozen=True, slots=True)
-class Behind(Filed):
+class Behind(InBacklog):
     """Waits for a run or an earlier call of its own job."""
 
     stage = Stage.BEHIND
 
 
 @dataclass(frozen=True, slots=True)
-class Backlogged(Filed):
+class Backlogged(InBacklog):
     """Its job's next call, but other jobs of its task go first."""
 
     stage = Stage.BACKLOG
@@ -113,14 +115,14 @@ class Restored(Queued):
 
 
 @dataclass(frozen=True, slots=True)
-class Standby(State):
+class Standby(StageData):
     """A tick that runs only if its running twin does not succeed."""
 
     stage = Stage.STANDBY
 
 
 @dataclass(frozen=True, slots=True)
-class Suspended(State):
+class Suspended(StageData):
     """A tick whose schedule is off. It has its place again if the schedule is back in time."""
 
     stage = Stage.SUSPENDED
@@ -130,7 +132,7 @@ class Suspended(State):
 
 
 @dataclass(frozen=True, slots=True)
-class Running(State):
+class Running(StageData):
     """Holds its leases."""
 
     stage = Stage.RUNNING
@@ -148,7 +150,7 @@ class Running(State):
 
 
 @dataclass(frozen=True, slots=True)
-class Dropped(State):
+class Dropped(StageData):
     """Will never run. It is kept until Celery has been told."""
 
     stage = Stage.DROPPED
@@ -156,7 +158,7 @@ class Dropped(State):
 
 
 #: Where a call may go from each stage. It may also leave from any, by being deleted.
-TRANSITIONS: dict[type[State], tuple[type[State], ...]] = {
+TRANSITIONS: dict[type[StageData], tuple[type[StageData], ...]] = {
     # A tick that replaces its twin takes over the twin's stage.
     New: (Ready, Behind, Backlogged, Granted, Asleep, Expired, Standby),
     Ready: (Behind, Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),

@@ -42,7 +42,7 @@ _SEVERITY = {
 }
 
 
-class Wait(NamedTuple):
+class WaitingWork(NamedTuple):
     """The work of one job that waits for one lease set."""
 
     lease_set: tuple[str, ...]
@@ -64,7 +64,7 @@ class Facts:
     first_seen_at: float | None = None
     last_success_at: float | None = None
     streak: Streak | None = None
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[WaitingWork] = field(default_factory=list)
     holds: list[Call] = field(default_factory=list)
     part_done: list[Call] = field(default_factory=list)  # parked calls that have reported progress
     job_states: list[JobState] = field(default_factory=list)
@@ -123,11 +123,11 @@ def failure_of(job: JobState, now: float) -> Finding:
     return Finding(State.FAILING, age, None, job.lease_set, job.failure, job.job)
 
 
-def waits_of(facts: Facts) -> list[Wait]:
+def waits_of(facts: Facts) -> list[WaitingWork]:
     """The calls that wait, and the work that was turned away."""
     spec = facts.spec
     return facts.waits + [
-        Wait(job.lease_set, job.refused_since, spec.options, 0, job.job)
+        WaitingWork(job.lease_set, job.refused_since, spec.options, 0, job.job)
         for job in facts.job_states
         if job.refused_since is not None
     ]

@@ -155,7 +155,7 @@ class Hold:
 
     def _cursor_change(self) -> holds.CursorChange:
         # An earlier attempt may have left a cursor that this one never asked for.
-        continued = not self._call.id.endswith(":0") or self._call.wait is not None
+        continued = self._call.is_retry or self._call.wait is not None
         exists = not self._inline and (continued or self._cursor is not None)
         return holds.CursorChange(self._cursor if self._unsaved else None, exists)
 

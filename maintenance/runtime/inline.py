@@ -34,7 +34,7 @@ from maintenance.store.holds import Finished
 
 from . import nesting
 from .hold import Hold, active, chain
-from .run import Run, new_token
+from .run import Runner, new_token
 
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0
@@ -119,7 +119,7 @@ def this_process() -> Process:
     return Process(storable(socket.gethostname()), os.getpid())
 
 
-class _InlineRun(Run):
+class _InlineRun(Runner):
     def __init__(
         self, spec: Spec, leases: tuple[str, ...], possible_job: str, *, block: bool
     ) -> None:

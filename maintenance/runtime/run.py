@@ -50,7 +50,7 @@ def ending_of(error: BaseException | None) -> Ending:
     )
 
 
-class Run:
+class Runner:
     """After `acquire` has answered `Started`, run the body in `with run, run.interruptible():`.
 
     A lost lease interrupts once, but at any instruction, even the first of an `__exit__`. With

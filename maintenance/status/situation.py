@@ -5,7 +5,7 @@ from typing import NamedTuple
 from maintenance.rules.calls import Call
 from maintenance.rules.jobs import Job
 from maintenance.rules.records import Pause, Reason
-from maintenance.rules.states import Finding, Wait, waits_of
+from maintenance.rules.states import Finding, WaitingWork, waits_of
 
 from .current import LeaseStatus, Status, TaskStatus
 
@@ -14,7 +14,7 @@ class Situation(NamedTuple):
     task: TaskStatus
     finding: Finding
     job: Job
-    waits: list[Wait]  # oldest first
+    waits: list[WaitingWork]  # oldest first
     reason: str  # why they wait, if that is known
     pauses: list[Pause]
     leases: list[LeaseStatus]

@@ -66,7 +66,7 @@ def arrive(
     committed: Callable[[Verdict], object] | None = None,
 ) -> Verdict:
     call, woken = arrival.call, arrival.delivery.woken_at is not None
-    is_retry = call.kind != Kind.INLINE and not call.id.endswith(":0")
+    is_retry = call.kind != Kind.INLINE and call.is_retry
 
     def event(tx: Transaction) -> Verdict:
         if is_retry and _was_cancelled(tx, call):
@@ -118,7 +118,7 @@ def _last_attempt_query(call: Call) -> Statement:
 def _is_fresh(tx: Transaction, call: Call, verdict: Verdict) -> bool:
     """Whether the call is neither a retry, nor known already, nor a copy."""
     taken = isinstance(verdict, arrivals.Started | Waiting)
-    return taken and call.id.endswith(":0") and not tx.decision.calls.as_stored(call.id)
+    return taken and not call.is_retry and not tx.decision.calls.as_stored(call.id)
 
 
 def is_copy(call_id: str, delivery: Delivery) -> bool:

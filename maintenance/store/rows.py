@@ -11,7 +11,7 @@ from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
 from maintenance.rules.progress import Progress
-from maintenance.rules.records import Clock, JobState, Shares, Streak
+from maintenance.rules.records import Baseline, JobState, Shares, Streak
 from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
 
 from .session import Row
@@ -96,8 +96,8 @@ def call_row(call: Call) -> dict[str, object]:
 def streak_from(row: Row) -> Streak:
     values = dict(zip(_STREAK_FIELDS, row, strict=True))
     values.update(lease_set=names_from(values["lease_set"]), costs=json.loads(values["costs"]))
-    clocks, debts, *_ = json.loads(values.pop("shares"))
-    shares = Shares({lease: Clock(*clock[:2]) for lease, clock in clocks.items()}, debts)
+    baselines, debts, *_ = json.loads(values.pop("shares"))
+    shares = Shares({lease: Baseline(*kept[:2]) for lease, kept in baselines.items()}, debts)
     return Streak(**values, shares=shares)
 
 

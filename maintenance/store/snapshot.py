@@ -10,7 +10,7 @@ from maintenance.rules.options import options_from
 from maintenance.rules.records import Pause, Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import CLAIMING, Stage
-from maintenance.rules.states import Facts, Wait
+from maintenance.rules.states import Facts, WaitingWork
 
 from . import database, restores, write_access
 from .reading import extend_by_heartbeat
@@ -79,7 +79,7 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     ):
         known, leases = of(task), names_from(lease_set)
         job, live = Job(*rest[:3]), calls - expired
-        wait = Wait(leases, since, options_from(options), live, job, expired, *rest[3:])
+        wait = WaitingWork(leases, since, options_from(options), live, job, expired, *rest[3:])
         known.waits.append(wait)
         known.restored += suspects
         if suspects and restored and known.streak:

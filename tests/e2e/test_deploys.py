@@ -79,6 +79,8 @@ def test_a_rename_and_then_an_uninstall(paused_site):
     worker = site.worker(args=["--include=tests.e2e.retired_tasks"], settings=GUARD)
     renamed = send_deferred(site, "retired")
     calls = [send_deferred(site, "double", [number]) for number in range(4)]
+    # A message that is not acknowledged by the time the worker stops would come again.
+    site.wait_for_state(site.send("no such task"), "FAILURE")
     worker.stop()
 
     rename = ("maintenance", "requeue", "retired", "--as", "foreign")

@@ -4,7 +4,7 @@ from maintenance.operations import actions
 from maintenance.rules.options import Options
 from maintenance.rules.records import Scope, Streak
 from maintenance.rules.spec import Spec
-from maintenance.rules.states import Facts, Finding, State, Wait, findings
+from maintenance.rules.states import Facts, Finding, State, WaitingWork, findings
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.status.diagnosis import diagnose, summary
 from tests.rules.examples import running
@@ -40,7 +40,7 @@ def test_the_message_that_wakes_an_operator():
         blocked_by="reindex", costs={"sync": 35 * 60}, charged_from=taken,
     )  # fmt: skip
     options = Options(max_wait=600)
-    spec, waits = Spec("backup", options, heavy, True), [Wait(heavy, since, options, 1)]
+    spec, waits = Spec("backup", options, heavy, True), [WaitingWork(heavy, since, options, 1)]
     facts = Facts(spec, last_success_at=now - 26 * 3600, streak=streak, waits=waits)
     task = TaskStatus(facts, findings(facts, [], now))
     status = Status(now, [task], [LeaseStatus("heavy", 1, "held", [holder], [], 1, [])], [], {})

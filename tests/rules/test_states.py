@@ -5,7 +5,7 @@ from maintenance.rules.options import Options
 from maintenance.rules.records import JobState, Pause, Scope
 from maintenance.rules.schedules import Schedule
 from maintenance.rules.spec import Spec
-from maintenance.rules.states import Facts, Wait, findings
+from maintenance.rules.states import Facts, WaitingWork, findings
 from maintenance.rules.window import window_text
 
 from .examples import running
@@ -18,7 +18,7 @@ FROM_TWO_TO_HALF_PAST = window_text("UTC", range(30), [2], range(7), range(1, 32
 
 
 def wait(seconds, lease="heavy", window="", max_wait=600):
-    return Wait((lease,), NOW - seconds, Options(max_wait=max_wait, window=window), 1)
+    return WaitingWork((lease,), NOW - seconds, Options(max_wait=max_wait, window=window), 1)
 
 
 def hold(seconds, expires_in=60):
