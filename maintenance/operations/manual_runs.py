@@ -78,11 +78,13 @@ def run_now(name: str, by: Operator, schedule_id: int | None = None) -> Sent:
             ) from None
         # The record comes first, so that no call is ever sent without one.
         operations.record_run(name, by, f"call {call_id}{origin}", schedules)
-        # The option keeps this process from subscribing to a result backend that may be silent.
-        # The header, which is what a worker goes by, stays the task's own.
-        headers = {"ignore_result": task.ignore_result, **options.get("headers", {})}
-        options |= {**_UNLOGGED_ARGUMENTS, "ignore_result": True, "headers": headers}
         try:
+            # Headers that are passed replace the route's, so those have to be passed too.
+            route = task.app.amqp.router.route(dict(options), name, args, kwargs, task)
+            # The option keeps this process from subscribing to a result backend that may be silent.
+            # The header, which is what a worker goes by, stays the task's own.
+            headers = {"ignore_result": task.ignore_result, **route.get("headers", {})}
+            options |= {**_UNLOGGED_ARGUMENTS, "ignore_result": True, "headers": headers}
             task.apply_async(
                 tuple(args), kwargs, task_id=call_id, retry=False, producer=producer, **options
             )

@@ -318,6 +318,15 @@ def test_run_now_publishes_with_the_requests_thread_local_state(stage, admin_cli
     assert (message.headers["tenant"], message.headers["ignore_result"]) == ("acme", False)
 
 
+def test_run_now_keeps_the_headers_of_the_tasks_route(stage, admin_client):
+    stage.task("dump")
+    stage.app.conf.task_routes = {"dump": {"headers": {"region": "eu"}}}
+    stage.app.amqp.flush_routes()
+    vars(stage.app.amqp).pop("router", None)
+    open_form(admin_client, url("task_run", name="dump"))()
+    assert [message.headers["region"] for message in stage.messages()] == ["eu"]
+
+
 @pytest.mark.parametrize(("silent", "level"), [("broker", "warning"), ("backend", "success")])
 def test_run_now_answers_although_the_send_hangs(stage, admin_client, monkeypatch, silent, level):
     stage.task("dump")
