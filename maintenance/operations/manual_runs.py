@@ -80,7 +80,8 @@ def run_now(name: str, by: Operator, schedule_id: int | None = None) -> Sent:
         operations.record_run(name, by, f"call {call_id}{origin}", schedules)
         try:
             # Headers that are passed replace the route's, so those have to be passed too.
-            route = task.app.amqp.router.route(dict(options), name, args, kwargs, task)
+            router: Any = task.app.amqp.router
+            route = router.route(dict(options), name, args, kwargs, task)
             # The option keeps this process from subscribing to a result backend that may be silent.
             # The header, which is what a worker goes by, stays the task's own.
             headers = {"ignore_result": task.ignore_result, **route.get("headers", {})}
