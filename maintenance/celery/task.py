@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from celery import Task, states
+from celery import VERSION, Task, states
 from celery.contrib.django.task import DjangoTask
 from celery.exceptions import Ignore
 
@@ -88,9 +88,11 @@ class LeasedTask(internals.WrapsTracer, _Base):
         ):
             hold._stored_failure = results.STORED_FAILURE
 
-    def push_request(self, *args: Any, **kwargs: Any) -> None:
-        # As Celery does from 5.5. On 5.4, `Task.__call__` would hide the request from the body.
-        super().push_request(*args, **{**vars(self.request), **kwargs})
+    if VERSION < (5, 5):
+
+        def push_request(self, *args: Any, **kwargs: Any) -> None:
+            # As later versions do. Otherwise `Task.__call__` would hide the request from the body.
+            super().push_request(*args, **{**vars(self.request), **kwargs})
 
     def _call_unguarded(self, args: Any, kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)

@@ -72,7 +72,7 @@ def settle(decision: Decision) -> Verdicts:
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
         ready = [call for call in calls.all() if call.stage == Stage.READY]
         calls.load(x for call in ready if not leases.isdisjoint(call.leases) for x in call.leases)
-        verdicts = _grant(decision)
+        verdicts = _grant(decision) if ready else {}
         _touch_due(decision)
     return verdicts
 
@@ -153,8 +153,6 @@ def _verdicts(decision: Decision) -> Verdicts:
 
 def _grant(decision: Decision) -> Verdicts:
     verdicts = _verdicts(decision)
-    if not verdicts:
-        return verdicts
     winners = [c for c in decision.calls.all() if c.id in verdicts and verdicts[c.id] is None]
     for call in sorted(winners, key=rank):
         if reached(call.expires_at, decision.now):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from django.db import Error
@@ -23,12 +24,11 @@ def marks(values: Collection[object]) -> str:
     return ", ".join(["%s"] * len(values))
 
 
-def _quoting(cursor: Any) -> Callable[[Any], str]:
+def _quoting(cursor: Any) -> Callable[[Any], bytes]:
     """psycopg's own quoting. Given the parameters, it would parse each long batch anew."""
     from psycopg.adapt import Transformer
 
-    as_literal = Transformer(cursor).as_literal
-    return lambda value: "NULL" if value is None else as_literal(value).decode()
+    return Transformer(cursor).as_literal
 
 
 class Session:
@@ -126,7 +126,7 @@ class Session:
             values = ", ".join([f"({marks(batch[0])})"] * len(batch))
             self.write(
                 f"INSERT INTO {table} ({', '.join(batch[0])}) VALUES {values}{suffix}",
-                *(value for row in batch for value in row.values()),
+                *chain.from_iterable(row.values() for row in batch),
             )
 
     def upsert(
@@ -151,8 +151,8 @@ class Session:
     def _send(self, cursor: Any, queued: list[Statement]) -> int:
         reads = [n for n, (sql, _) in enumerate(queued) if sql.startswith(("SELECT", "SHOW"))]
         if self.batches:
-            values = [self._literal(value) for statement in queued for value in statement.params]
-            cursor.execute(";".join(self._texts(cursor, queued)) % tuple(values))
+            values = map(self._literal, chain.from_iterable(params for _, params in queued))
+            cursor.execute(";".join(self._texts(cursor, queued)).encode() % tuple(values))
             queued = queued[: reads[-1] + 1] if reads else []
         for position, statement in enumerate(queued):
             if not self.batches:
