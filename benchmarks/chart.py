@@ -45,7 +45,8 @@ def draw(path, incident_figures, throughput_figures):
 
 
 def _series(part, rounds, key, scale):
-    return {part.CONTENDERS[name].label: column(own, key, scale) for name, own in rounds.items()}
+    drawn = (name for name in rounds if name in part.CONTENDERS)  # not another checkout
+    return {part.CONTENDERS[name].label: column(rounds[name], key, scale) for name in drawn}
 
 
 def _bars(axes, title, series, pattern):
