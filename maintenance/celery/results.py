@@ -7,6 +7,7 @@ from celery import states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
+from django.core.exceptions import FieldDoesNotExist
 
 from maintenance.conf import config
 from maintenance.outcomes import DeferralOutcome
@@ -27,8 +28,11 @@ def is_kept(task: Any, request: Mapping[str, Any]) -> bool:
 
 def takes_deferred_state(backend: Any) -> bool:
     """A result model that lists its states, as Nautobot's does, breaks on any other."""
-    state, model = config().deferred_state, getattr(backend, "TaskModel", None)
-    choices = model._meta.get_field("status").flatchoices if model else ()
+    state = config().deferred_state
+    try:
+        choices = backend.TaskModel._meta.get_field("status").flatchoices
+    except (AttributeError, FieldDoesNotExist):
+        choices = ()
     return state is not None and (not choices or state in dict(choices))
 
 

@@ -100,7 +100,7 @@ def _was_cancelled(tx: Transaction, retry: Call) -> bool:
     tx.decision.calls.load(retry.leases)
     for call in tx.decision.calls.all():
         if call.stage == Stage.RUNNING and call.cursor_key == retry.cursor_key:
-            return bool(call.hold.cancelled)
+            return call.id != retry.id and bool(call.hold.cancelled)
     return any(
         result == Result.REVOKED for (result,) in tx.session.rows(_last_attempt_query(retry))
     )

@@ -17,6 +17,7 @@ from django.test.utils import isolate_apps
 from maintenance import Deferred, LeasedTask, current_hold, hold
 from maintenance.celery import discovery
 from maintenance.conf import config, parse
+from maintenance.models import Deferral
 from maintenance.signals import task_deferred
 
 from .stage import state
@@ -90,6 +91,12 @@ def test_a_result_model_gets_only_a_state_that_it_lists(stage, monkeypatch, list
     monkeypatch.setattr(type(stage.app.backend), "TaskModel", JobResult, raising=False)
     with hold("heavy"):
         assert stage.call(stage.task("backup")).state == shown
+
+
+@pytest.mark.parametrize("model", [object, Deferral])
+def test_a_result_model_of_another_shape_is_no_obstacle(stage, monkeypatch, model):
+    monkeypatch.setattr(type(stage.app.backend), "TaskModel", model, raising=False)
+    assert stage.call(stage.task("backup")).state == "SUCCESS"
 
 
 @pytest.mark.parametrize("wrong", ["SUCCESS", "revoked", "", 1])

@@ -313,6 +313,26 @@ def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, slots, arriv
     assert (state("sync"), streak("sync"), calls.find(call.id)) == ("new", None, [])
 
 
+def test_a_cancelled_retry_that_is_delivered_again_and_lost_ends_as_revoked(stage):
+    seen = []
+
+    def body():
+        if not sync.request.retries:
+            raise sync.retry(countdown=0)
+        running = current_hold()._call
+        actions.cancel(running, OPS)
+        message.delivery_info["redelivered"] = True
+        stage.execute([message])
+        stage.pass_time(2 * running.options.lease_ttl)
+        seen.append(call.state)
+
+    sync = stage.task("sync", body, acks_late=True)
+    call = stage.call(sync)
+    (message,) = stage.messages()
+    stage.work()
+    assert seen == ["REVOKED"]
+
+
 def test_a_cancelled_run_is_not_requeued(stage, revoked):
     def body():
         cancel_self()
