@@ -117,8 +117,10 @@ def convert_calls(apps: Any, editor: Any) -> None:
     tasks = _rows(apps, editor, "Task")
     for name, text in list(tasks.values_list("name", "spec")):
         spec = json.loads(text)
-        spec["window"] = spec.pop("start_window")
-        tasks.filter(name=name).update(spec=json.dumps(spec))
+        # A new worker that started before this migration has written format 2 already.
+        if "start_window" in spec:
+            spec["window"] = spec.pop("start_window")
+            tasks.filter(name=name).update(spec=json.dumps(spec))
 
 
 def convert_alarms(apps: Any, editor: Any) -> None:

@@ -13,6 +13,7 @@ import threading
 import psycopg
 from celery import signals
 from celery.backends.base import Backend
+from django.utils.encoding import force_str
 from kombu import Producer
 
 from tests.harness.inside import arriving_message, record, site_directory
@@ -57,7 +58,7 @@ def _watch(owner, method, what):
 
     @functools.wraps(original)
     def watched(self, *args, **kwargs):
-        if what == "query" and str(args[0]).startswith(_SESSION_SETUP):
+        if what == "query" and force_str(args[0]).startswith(_SESSION_SETUP):
             return original(self, *args, **kwargs)
         _step(f"before {what}")
         was_open = _in_transaction(self)
@@ -65,7 +66,7 @@ def _watch(owner, method, what):
         if _in_transaction(self):
             _step("inside transaction")
         else:
-            committed = was_open and str(args[0]).endswith("COMMIT")
+            committed = was_open and force_str(args[0]).endswith("COMMIT")
             _step("after commit" if committed else f"after {what}")
         return value
 
