@@ -15,7 +15,10 @@ from django.db.migrations.loader import MigrationLoader
 from kombu import Exchange, Queue
 
 from maintenance import current_hold, models
+from maintenance.rules.options import Options
+from maintenance.rules.spec import Spec
 from maintenance.status.current import read_status
+from maintenance.store import registry
 from tests.operator.command_tools import maintenance
 
 from .stage import state, streak
@@ -60,6 +63,13 @@ def test_calls_parked_by_version_0_1_run_with_their_arguments_canvas_and_cursor(
     assert stage.app.AsyncResult("resumed").get() == [3, {"page": 7}]
     assert stage.app.AsyncResult("next").get() == ["full", 9, {"tenant": "a"}]
     assert [state(name) for name in ("backup", "sync", "reindex")] == ["ok", "ok", "failing"]
+
+
+def test_a_task_that_a_new_worker_registered_before_the_migration_is_kept(stage):
+    spec = Spec("early", Options(max_wait=7), ("heavy",), True)
+    with restored([], "0001_initial"):
+        registry.register([spec])
+    assert read_status().task("early").facts.spec == spec
 
 
 EVERY_STAGE = read("stored_by_0_1_every_stage.json")
