@@ -142,7 +142,7 @@ class Anything(RuleBasedStateMachine):
                 break
         assert {call.stage for call in world.memory.stored.values()} <= {Stage.EXPIRED}
         final = (Result.SUCCEEDED, Result.FAILED, Result.LOST)
-        ends = Counter(run.call.id for run in world.memory.runs if run.result in final)
+        ends = Counter(run.call.id for run in world.runs if run.result in final)
         ends.update(world.dropped.keys())
         assert ends == Counter(call.id for call in self.sent)
         for call in self.sent:

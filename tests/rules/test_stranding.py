@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -31,8 +32,9 @@ class Story(World):
     def let_pass(self, seconds):
         self.memory.time += seconds
         for call in self.living():
-            call.amend(held_until=self.now + 100)
-            call.due_at = self.now + 100
+            renewed = replace(call, due_at=self.now + 100)
+            renewed.amend(held_until=self.now + 100)
+            self.memory.put(renewed)
 
     def apply(self, rule, calls, *args):
         ids = [call.id for call in calls]
@@ -135,5 +137,5 @@ def test_no_call_is_stranded(first_seed):
         ran = {call.id for call in story.starts}
         assert all(call.id in ran or call.id in story.dropped for call in story.sent), seed
         final = (Result.SUCCEEDED, Result.FAILED)
-        ends = Counter(run.call.id for run in story.memory.runs if run.result in final)
+        ends = Counter(run.call.id for run in story.runs if run.result in final)
         assert max(ends.values(), default=0) <= 1, seed
