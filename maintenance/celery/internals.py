@@ -100,13 +100,23 @@ class WrapsTracer:
         vars(self)["_tracer"] = tracer
 
 
-def ignored() -> Any:
+def ignored(ignore: Ignore) -> Any:
     """What a tracer returns to have the message acknowledged and nothing else done."""
     try:
-        raise Ignore
-    except Ignore as ignore:
+        raise ignore.with_traceback(None) from None
+    except Ignore:
         info = trace.TraceInfo(states.IGNORED, ignore)
         return trace.trace_ok_t(ExceptionInfo(internal=True), info, 0.0, None)
+
+
+def shortened(traced: Any) -> Any:
+    """A tracer's return value, without the 30 KB that the traceback of an `Ignore` pickles to.
+
+    A pool process sends more than 16 KB in two writes. Before Celery 5.7, a worker that begins a
+    warm shutdown between them never exits, and a run that steps aside ends at just that time.
+    """
+    info = traced.info
+    return ignored(info.retval) if info and info.state == states.IGNORED else traced
 
 
 def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:

@@ -100,10 +100,10 @@ class LeasedTask(internals.WrapsTracer, _Base):
     def _around_tracer(self, tracer: internals.Tracer, *call: Any) -> Any:
         incoming = IncomingMessage.of(self, call[-1])
         if incoming and is_spare(self, guard_of(self), incoming):
-            return internals.ignored()
+            return internals.ignored(Ignore())
         outer = _arriving.set(incoming)
         try:
-            return tracer(*call)
+            return internals.shortened(tracer(*call))
         finally:
             _arriving.reset(outer)
             # After `task_postrun`, so that the revocation is the last that handlers hear of it.

@@ -1,6 +1,7 @@
 """What maintenance/celery/internals.py assumes of Celery and kombu. A failure names the change."""
 
 import json
+import pickle
 import uuid
 from types import SimpleNamespace
 
@@ -170,10 +171,21 @@ def test_the_tracer_is_wrapped_outside_its_signals_and_gets_the_consumer_s_reque
 
 def test_an_ignored_message_is_acknowledged_and_leaves_no_trace(app, heard):
     request, acks = received(new_task(app, acks_late=True))
-    error, info, runtime, _ = internals.ignored()
+    error, info, runtime, _ = internals.ignored(Ignore())
     assert info.state == states.IGNORED
     request.on_success((1, error, runtime))  # as the pool reports it
     assert (acks, heard, app.AsyncResult(request.id).state) == ([True], [], "PENDING")
+
+
+def test_an_ignore_is_reported_to_the_main_process_in_one_write(app):
+    def body():
+        raise Ignore("why")
+
+    task = app.task(body, shared=False, lazy=False)
+    traced = internals.shortened(build_tracer(task.name, task, app=app)("id", (), {}, {}))
+    report = pickle.dumps(traced.retval)
+    assert len(report) < 16384  # billiard's limit
+    assert repr(pickle.loads(report).exception) == "Ignore('why')"
 
 
 @pytest.mark.parametrize("taken_over", [False, True])

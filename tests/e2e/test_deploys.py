@@ -16,6 +16,13 @@ def paused_site(site):
     return site
 
 
+def test_a_worker_that_is_stopped_just_as_it_parks_a_call_exits(paused_site):
+    site = paused_site
+    worker = site.worker(args=["--include=tests.e2e.untimely_stop"])
+    send_deferred(site, "backup")
+    assert worker.wait() == 0
+
+
 def test_a_call_whose_task_is_gone_blocks_nobody_and_is_shown(paused_site):
     site = paused_site
     old_worker = site.worker(args=["--include=tests.e2e.retired_tasks"])

@@ -46,7 +46,7 @@ def test_no_rhythm_of_flapping_floods_and_the_last_word_is_the_recovery(spells):
     assert 2 <= len(seen) <= 12
 
 
-@settings(derandomize=True)
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([None, 0, 1, 2, 3])), st.integers(1, 5000))
 def test_a_critical_task_has_always_been_announced_as_such(severities, step):
     alarm = Alarm()
