@@ -29,8 +29,12 @@ class Run(Table):
 
     class Meta(Table.Meta):
         indexes = (
-            models.Index(fields=["task", "ended_at", "result"], name="maintenance_run_task"),
-            # With everything that a timeline reads, so that it never visits the rows.
+            # With everything that the report reads, so that it never visits the rows.
+            models.Index(
+                fields=["task", "ended_at", "result", "first", "started_at", "lease", "job_name"],
+                name="maintenance_run_task",
+            ),
+            # Likewise for a timeline.
             models.Index(
                 fields=["lease", "ended_at", "task", "started_at", "waiting_since", "result"],
                 name="maintenance_run_lease",

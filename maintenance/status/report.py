@@ -15,9 +15,11 @@ from maintenance.values import utc
 
 from . import history
 from .current import Status
-from .history import RunTotal, StreakSummary, Successes
+from .history import StreakSummary
+from .run_totals import LeaseTotal, OtherEndings, Successes, read_run_totals
 
 _TOP_BLOCKERS = 3
+_FAILURES = (Result.FAILED, Result.LOST)
 
 
 class TaskFigures(NamedTuple):
@@ -106,7 +108,7 @@ def compile_report(status: Status, since: float, until: float) -> Report:
     facts = {task.name: task.facts for task in status.tasks}
     tallies = defaultdict(_Tally, {name: _Tally() for name in facts})
     open_streaks = {streak.task: streak for streak in _open_streaks(status, now, until)}
-    for streaks in (history.streaks(since, until), open_streaks.values()):
+    for streaks in (history.streaks(since, until, now), open_streaks.values()):
         for task, wait, max_wait, costs in streaks:
             tally = tallies[task]
             tally.waits.append(wait)
@@ -115,32 +117,36 @@ def compile_report(status: Status, since: float, until: float) -> Report:
             for blocker, seconds in costs.items():
                 tally.costs[blocker] += seconds
 
-    totals = history.run_totals(since, until)
-    for total in totals:
-        tallies[total.task].results[total.result] += total.runs
+    totals = read_run_totals(since, until, now)
+    for task, successes in totals.successes.items():
+        if successes.runs:
+            tallies[task].results[Result.SUCCEEDED] = successes.runs
+    for others in totals.others:
+        tallies[others.task].results[others.result] += others.runs
     for task, replaced, count in history.dropped_ticks(since, until):
         tallies[task].ticks[replaced] += count
-    successes = history.successes(since, until)
     tasks = [
         _task_figures(
             name,
             tally,
             facts.get(name),
             name in open_streaks,
-            _longest_gap(successes.get(name, Successes()), facts.get(name), since, until, now),
+            _longest_gap(totals.successes[name], facts.get(name), since, until, now),
         )
         for name, tally in tallies.items()
     ]
     on_record = until - max(since, history.records_begin(status, now))
-    leases = _lease_figures([*totals, *_present_holds(status, since, until)], on_record)
+    leases = _lease_figures([*totals.leases, *_present_holds(status, since, until)], on_record)
     actions = [ActionRecord(*row) for row in history.actions(since, until)]
-    jobs = _job_figures(facts, since, until)
+    jobs = _job_figures(facts, totals.others)
     return Report(since, until, sorted(tasks, key=_worst_first), jobs, leases, actions)
 
 
-def _job_figures(facts: dict[str, Facts], since: float, until: float) -> list[JobFigures]:
+def _job_figures(facts: dict[str, Facts], endings: list[OtherEndings]) -> list[JobFigures]:
     jobs: dict[tuple[str, str], JobFigures] = {}
-    for task, name, lease, failures, last in history.job_failures(since, until):
+    for task, name, lease, result, failures, last in endings:
+        if result not in _FAILURES:
+            continue
         job = name or ("" if task in facts and facts[task].spec.fixed else lease)
         known = jobs.get((task, job), JobFigures(task, job, 0, last))
         last_at = max(last, known.last_failure_at)
@@ -156,14 +162,14 @@ def _open_streaks(status: Status, now: float, until: float) -> Iterator[StreakSu
             yield StreakSummary(task.name, wait, streak.max_wait, streak.costs_at(now))
 
 
-def _present_holds(status: Status, since: float, until: float) -> Iterator[RunTotal]:
+def _present_holds(status: Status, since: float, until: float) -> Iterator[LeaseTotal]:
     def seconds_in_range(holder: Call) -> float:
         return min(until, holder.hold.held_until) - max(since, holder.hold.started_at)
 
     for lease in status.leases:
         for holder in lease.holders:
             if (seconds := seconds_in_range(holder)) > 0:
-                yield RunTotal(holder.task, lease.name, "", runs=0, holds=1, seconds=seconds)
+                yield LeaseTotal(lease.name, 1, seconds)
 
 
 def _longest_gap(
@@ -200,14 +206,14 @@ def _task_figures(
         longest_gap=longest_gap,
         runs=results.total(),
         successes=results[Result.SUCCEEDED],
-        failures=results[Result.FAILED] + results[Result.LOST],
+        failures=sum(results[result] for result in _FAILURES),
         top_blockers=dict((+Counter(tally.costs)).most_common(_TOP_BLOCKERS)),
         ticks_replaced=tally.ticks[True],
         ticks_dropped=tally.ticks[False],
     )
 
 
-def _lease_figures(totals: list[RunTotal], length: float) -> list[LeaseFigures]:
+def _lease_figures(totals: list[LeaseTotal], length: float) -> list[LeaseFigures]:
     holds, held_for = Counter[str](), defaultdict[str, float](float)
     for total in totals:
         if total.lease:  # a run within another's hold took none

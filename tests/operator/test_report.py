@@ -4,6 +4,7 @@ import json
 import pytest
 
 from maintenance.models import PastStreak, Run, Task
+from maintenance.status import run_totals
 from maintenance.status.current import read_status
 from maintenance.status.report import compile_report
 from tests.operator.command_tools import maintenance
@@ -47,6 +48,47 @@ def test_open_streaks_and_present_holds_count(stage):
     assert worst["worst_wait"] == pytest.approx(7200, abs=60)
     assert report["leases"][0]["utilisation"] == 1
     assert "100.0%" in maintenance("report", "--since", "1h").out
+
+
+@pytest.mark.parametrize("runs_per_page", [7, 150, 40_000])
+def test_figures_do_not_depend_on_how_history_is_paged(stage, monkeypatch, runs_per_page):
+    monkeypatch.setattr(run_totals, "_RUNS_PER_PAGE", runs_per_page)
+    monkeypatch.setattr(run_totals, "_TASKS_PER_QUERY", 2)
+    since = 1_700_000_000
+    # Each task has its longest gap elsewhere, so some fall between two pages.
+    tasks = {f"task-{place}": place for place in range(5, 14)}
+    Run.objects.bulk_create(
+        Run(
+            task=task, lease=f"lease-{number % 2}" if place % 2 else "", first=True, fence=1, pid=1,
+            started_at=end - 0.5, ended_at=end, result="lost" if number == 99 else "succeeded",
+        )
+        for task, place in tasks.items()
+        for number in range(100)
+        for end in [since + 1 + number + (place + 0.25 if number >= place else 0)]
+    )  # fmt: skip
+
+    report = compile_report(read_status(), since, since + 200)
+    assert {r.task: (r.runs, r.successes, r.failures, r.longest_gap) for r in report.tasks} == {
+        task: (100, 99, 1, place + 1.25) for task, place in tasks.items()
+    }
+    assert [(row.lease, row.holds, row.held_for) for row in report.leases] == [
+        ("lease-0", 250, 125),
+        ("lease-1", 250, 125),
+    ]
+
+
+def test_what_ends_while_the_report_is_made_counts_once(stage):
+    holder = stage.start(stage.task("sync"))
+    stage.call(stage.task("backup"))
+    stage.pass_time(30)
+    status = read_status()
+    stage.pass_time(1)
+    holder.end()
+    stage.work()
+
+    report = compile_report(status, status.now - 20, status.now)
+    assert [(row.holds, row.utilisation) for row in report.leases] == [(1, 1)]
+    assert next(row.streaks for row in report.tasks if row.task == "backup") == 1
 
 
 def test_csv_cells_cannot_become_formulas(stage):
