@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from django.apps import apps
 from django.conf import settings
@@ -16,12 +16,17 @@ from django.dispatch import receiver
 
 from .rules.limits import checked_name, seconds
 from .rules.options import OPTION_NAMES, Options
+from .rules.rates import Rate
+from .times import rate
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     database: str | None = None
     slots: Mapping[str, int] = field(default_factory=dict)
+    rates: Mapping[str, Rate | None] = field(default_factory=dict)
     tasks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     keep_history: float = 90 * 86400
     notify: tuple[str, ...] = ()
@@ -31,11 +36,18 @@ class Config:
     defaults: Options = field(default_factory=Options)
 
     def slots_of(self, lease: str) -> int:
-        """An exact name wins over a pattern, and a longer pattern over a shorter one."""
-        if lease in self.slots:
-            return self.slots[lease]
-        matches = [pattern for pattern in self.slots if fnmatchcase(lease, pattern)]
-        return self.slots[max(matches, key=len)] if matches else 1
+        return _matching(self.slots, lease) or 1
+
+    def rate_of(self, lease: str) -> Rate | None:
+        return _matching(self.rates, lease)
+
+
+def _matching(by_pattern: Mapping[str, T], lease: str) -> T | None:
+    """An exact name wins over a pattern, and a longer pattern over a shorter one."""
+    if lease in by_pattern or not by_pattern:
+        return by_pattern.get(lease)
+    matches = [pattern for pattern in by_pattern if fnmatchcase(lease, pattern)]
+    return by_pattern[max(matches, key=len)] if matches else None
 
 
 @cache
@@ -106,6 +118,17 @@ def _slots(value: object) -> dict[str, int]:
     return slots
 
 
+def _rates(value: object) -> dict[str, Rate | None]:
+    rates = {}
+    for name, given in _mapping(value, "lease names and rates").items():
+        checked_name(name, "lease name")
+        try:
+            rates[name] = None if given is None else rate(given)
+        except ValueError as error:
+            raise ValueError(f"{name!r}: {error}") from None
+    return rates
+
+
 def _tasks(value: object) -> dict[str, dict[str, Any]]:
     tasks: dict[str, dict[str, Any]] = {}
     for task, options in _mapping(value, "task names and their options").items():
@@ -156,6 +179,7 @@ def _deferred_state(value: object) -> str | None:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "DATABASE": _database,
     "SLOTS": _slots,
+    "RATES": _rates,
     "TASKS": _tasks,
     "KEEP_HISTORY": lambda value: seconds(value, "KEEP_HISTORY"),
     "NOTIFY": _notify,

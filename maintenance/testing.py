@@ -13,7 +13,7 @@ from .outcomes import DeferralOutcome
 from .rules.arrivals import Arrival, Started
 from .rules.calls import Call
 from .rules.decision import Decision
-from .rules.limits import checked_leases
+from .rules.leases import Leases, leases_of
 from .rules.options import Options
 from .rules.spec import Spec
 from .runtime.hold import Hold, active
@@ -36,9 +36,10 @@ def busy(*leases: str, by: str = "another task") -> Iterator[None]:
             decision.calls.remove(call)
 
     try:
-        for lease in checked_leases(leases):
-            for _ in range(config().slots_of(lease)):
-                call = inline_call(spec, (lease,))
+        names, shared = leases_of(leases)
+        for lease in names:
+            for _ in range(1 if lease in shared else config().slots_of(lease)):
+                call = inline_call(spec, Leases((lease,), (lease,) if lease in shared else ()))
                 arrival = Arrival(call=call, process=this_process(), may_wait=False)
                 if not isinstance(holds.arrive(arrival, None), Started):
                     raise AssertionError(f"{lease!r} is in use or paused already.")
@@ -75,7 +76,7 @@ def run_yielding(task: Any, /, *args: Any, **kwargs: Any) -> Resumed:
     guard = guard_of(task)
     cursors: list[Any] = []
     with guarded(
-        guard.spec, guard.lease_names(args, kwargs), job=guard.keyed_job(args, kwargs)
+        guard.spec, guard.leases(args, kwargs), job=guard.keyed_job(args, kwargs)
     ) as outer:
         saved: list[str | None] = [None]
         while True:

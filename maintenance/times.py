@@ -1,4 +1,4 @@
-"""Durations and moments as people type them, and as the commands and the admin show them."""
+"""Durations, rates and moments as people type them, and as the commands and the admin show them."""
 
 import re
 from argparse import ArgumentTypeError
@@ -13,11 +13,13 @@ from pytimeparse.timeparse import timeparse
 from maintenance.wording import duration
 
 from .rules import limits
+from .rules.rates import Rate
 
 _DURATIONS = "90s, 10m, 1h30m, '2 hours' or 7d"
 _DATES = "2030-01-31, '2030-01-31 18:00' or 2030-01-31T18:00+01:00"
 #: Many tools read 3M as months. After hours, as in 1H30M, it can only be minutes.
 _MONTHS_OR_MINUTES = re.compile(r"[^hH]*\d\s*M(?![a-zA-Z])")
+_RATE = re.compile(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*(?:(?:/|per\b)\s*(\S.*))?", re.IGNORECASE)
 
 
 class Moment(NamedTuple):
@@ -45,6 +47,20 @@ def positive_duration(text: str) -> float:
     if seconds := duration_or_zero(text):
         return seconds
     raise ArgumentTypeError("The duration must be more than zero.")
+
+
+def rate(value: object) -> Rate:
+    """As Celery's `rate_limit`, where a bare number is per second, but with any period."""
+    match = _RATE.fullmatch(str(value))
+    if not match or not (starts := float(match[1])):
+        raise ValueError(f"{value!r} is not a rate above zero, like '20/s', '100/h' or '500/15m'.")
+    period = match[2] or "s"
+    try:
+        seconds = positive_duration(f"1{period}" if period[0].isalpha() else period)
+    except ArgumentTypeError as error:
+        raise ValueError(f"{value!r} has no clear period. {error}") from None
+    # Only whole calls start, and no period may see more than was asked for.
+    return Rate(int(starts), seconds) if starts >= 1 else Rate(1, seconds / starts)
 
 
 def date(text: str) -> float:

@@ -95,7 +95,7 @@ def test_the_package_imports_without_settings():
         check=True,
     )
     assert set(run.stdout.split()) == {
-        "LeasedTask", "current_hold", "hold", "Defer", "Deferred", "LeaseLost",
+        "LeasedTask", "current_hold", "hold", "Defer", "Deferred", "LeaseLost", "shared",
     }  # fmt: skip
 
 

@@ -50,7 +50,7 @@ class ScheduledCalls:
             args, kwargs, headers = periodic_tasks.arguments_in(self._rows[schedule.id])
             guard, named = guard_of(task), {**headers, SCHEDULE_HEADER: schedule.name}
             job = guard.keyed_job(args, kwargs) or guard.scheduled_job(args, kwargs, named)
-            leases = guard.lease_names(args, kwargs)
+            leases = guard.leases(args, kwargs).names
         return job and ScheduledJob(job, leases)
 
 

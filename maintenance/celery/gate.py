@@ -126,7 +126,8 @@ class Gate(Runner):
         if job is None and incoming.from_beat:
             job = guard.scheduled_job(args, kwargs, sent)
         call.job = job or call.job
-        call.lease_set, call.expires_at = guard.lease_names(args, kwargs), incoming.expires_at
+        call.lease_set, call.shared = guard.leases(args, kwargs)
+        call.expires_at = incoming.expires_at
         if job is None:
             call.job = jobs.of_leases(call.task, call.lease_set)
             arrival.possible_job = guard.possible_job(args, kwargs, sent)

@@ -8,7 +8,8 @@ from django.core.exceptions import ImproperlyConfigured
 from maintenance.conf import Config, config
 from maintenance.rules import jobs, twins
 from maintenance.rules.jobs import Job
-from maintenance.rules.limits import checked_leases, checked_name
+from maintenance.rules.leases import Leases, leases_of
+from maintenance.rules.limits import checked_name
 from maintenance.rules.options import OPTION_NAMES
 from maintenance.rules.spec import Spec
 from maintenance.rules.templates import Templates
@@ -24,10 +25,10 @@ class Guard(NamedTuple):
     lease: Templates
     key: Templates | None
 
-    def lease_names(self, args: Any, kwargs: Any) -> tuple[str, ...]:
-        return (
-            self.spec.leases if self.spec.fixed else checked_leases(self.lease.fill(args, kwargs))
-        )
+    def leases(self, args: Any, kwargs: Any) -> Leases:
+        if self.spec.fixed:
+            return Leases(self.spec.leases, self.spec.shared)
+        return leases_of(self.lease.fill(args, kwargs))
 
     def keyed_job(self, args: Any, kwargs: Any) -> Job | None:
         if self.key is None:
@@ -74,10 +75,12 @@ def _make(task: Any, settings: Config) -> Guard:
         if task._declares_options and hasattr(task, option)
     }
     options = settings.defaults.given({**declared, **settings.tasks.get(name, {})})
+    if options.stay_in_window and not (options.window or settings.defaults.stay_in_window):
+        raise ValueError("stay_in_window needs a window.")
     own_name = name.replace("{", "{{").replace("}", "}}")
     lease = Templates("lease", options.lease or (own_name,), task.run)
     given = (options.key,) if isinstance(options.key, str) else options.key
     key = Templates("key", given, task.run) if given else None
-    fixed = lease.fixed and checked_leases(lease.fixed)
+    fixed = None if lease.fixed is None else leases_of(lease.fixed)
     zone, app = apps.time_zone(task.app), apps.name_of(task.app)
     return Guard(Spec.of(name, options, zone, fixed=fixed, app=app), lease, key)

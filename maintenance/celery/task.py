@@ -68,7 +68,7 @@ class LeasedTask(internals.WrapsTracer, _Base):
                 raise ignore.with_traceback(None) from None
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
-        leases, wait = guard.lease_names(args, kwargs), guard.spec.options.direct_wait
+        leases, wait = guard.leases(args, kwargs), guard.spec.options.direct_wait
         job, possible = (
             guard.keyed_job(args, kwargs),
             guard.possible_job(args, kwargs, request.headers or {}),

@@ -77,6 +77,20 @@ def _level_counters(apps: Any, editor: Any) -> None:
     locks.update(counter=locks.aggregate(highest=Max("counter"))["highest"] or 0)
 
 
+def _list_claims(apps: Any, editor: Any) -> None:
+    """Their table is made anew, since its primary key has changed."""
+    claims = _rows(apps, editor, "Claim")
+    calls = _rows(apps, editor, "Call").filter(stage__in=("ready", "granted", "lapsed", "running"))
+    claims.bulk_create(
+        (
+            claims.model(lease=lease, held_shared=False, call_id=call_id)
+            for call_id, leases, outer in calls.values_list("id", "lease_set", "outer_leases")
+            for lease in {*json.loads(leases)} - {*json.loads(outer)}
+        ),
+        batch_size=1000,
+    )
+
+
 def convert_calls(apps: Any, editor: Any) -> None:
     calls = _rows(apps, editor, "Call")
     for name, (_, default) in _DEFAULTS.items():
@@ -94,6 +108,7 @@ def convert_calls(apps: Any, editor: Any) -> None:
     )
 
     _level_counters(apps, editor)
+    _list_claims(apps, editor)
 
     running = calls.filter(stage="running")
     for name, default in {
@@ -318,6 +333,32 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "schedulestate", models.Index(fields=["job_id"], name="maintenance_schedule_job")
         ),
+        migrations.DeleteModel("Claim"),
+        _table(
+            "Claim",
+            pk=models.CompositePrimaryKey(
+                "lease",
+                "held_shared",
+                "call_id",
+                blank=True,
+                editable=False,
+                primary_key=True,
+                serialize=False,
+            ),
+            lease=NameField(),
+            held_shared=models.BooleanField(),
+            call_id=models.CharField(max_length=48),
+        ),
+        _table(
+            "StartLog",
+            lease=NameField(primary_key=True, serialize=False),
+            entries=models.TextField(),
+            matters_until=models.FloatField(),
+        ),
+        *_add("call", shared=models.TextField(default="[]")),
+        migrations.AddField("call", "rated_leases", models.TextField(null=True)),
+        migrations.AddField("call", "throttled_until", models.FloatField(null=True)),
+        migrations.AddField("run", "shared", models.BooleanField(db_default=False)),
         migrations.RunPython(
             convert_schedules, revert_schedules, hints={"model_name": "schedulestate"}
         ),

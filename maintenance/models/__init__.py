@@ -2,7 +2,7 @@
 
 from .alerts import Alarm, Failure, Notice
 from .history import Action, DroppedTick, PastStreak, Run
-from .queue import Call, Claim, Cursor, Installation, Lease, Lock, Message, Pause
+from .queue import Call, Claim, Cursor, Installation, Lease, Lock, Message, Pause, StartLog
 from .tasks import Deferral, JobState, PeriodicStep, ScheduleState, Task, UnguardedTask
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "PeriodicStep",
     "Run",
     "ScheduleState",
+    "StartLog",
     "Task",
     "UnguardedTask",
 ]

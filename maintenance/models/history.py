@@ -11,6 +11,7 @@ class Run(Table):
     task = NameField()
     lease = NameField()
     first = models.BooleanField(db_column="is_first")
+    shared = models.BooleanField(db_default=False)
     call_id = models.CharField(max_length=48)
     task_id = NameField()
     twin = models.CharField(max_length=32)

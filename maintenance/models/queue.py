@@ -28,6 +28,7 @@ class Call(Table):
     kind = models.CharField(max_length=8)
     options = models.TextField()
     lease_set = ExactTextField()
+    shared = models.TextField()
     token = models.CharField(max_length=32)
     has_message = models.BooleanField()
     expires_at = models.FloatField(null=True)
@@ -80,6 +81,8 @@ class Call(Table):
     backlog = models.CharField(max_length=32, null=True)
     position = models.FloatField(null=True)
     job_backlog = models.CharField(max_length=32, null=True)
+    rated_leases = models.TextField(null=True)
+    throttled_until = models.FloatField(null=True)
     granted_until = models.FloatField(null=True)
     asleep_until = models.FloatField(null=True)
     suspended_until = models.FloatField(null=True)
@@ -121,9 +124,18 @@ class Lease(Call):
 class Claim(Table):
     """One call's hold on, grant of or place in the queue for one lease."""
 
-    pk = models.CompositePrimaryKey("lease", "call_id")
+    pk = models.CompositePrimaryKey("lease", "held_shared", "call_id")
     lease = NameField()
+    held_shared = models.BooleanField()
     call_id = models.CharField(max_length=48)
+
+
+class StartLog(Table):
+    """The stored form of `rules.rates.StartLog`."""
+
+    lease = NameField(primary_key=True)
+    entries = models.TextField()
+    matters_until = models.FloatField()
 
 
 class Message(Table):

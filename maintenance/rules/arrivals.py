@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from . import backlog, job_states, streaks
+from . import backlog, job_states, streaks, throttling
 from .calls import Call, Kind
 from .decision import Decision, Source
 from .digests import digest
@@ -12,7 +12,18 @@ from .limits import WAITING_CALLS_PER_TASK, LimitError
 from .queue import hindrance, sent_back_by
 from .records import EXPIRED, Block, Reason, Result, Streak
 from .settling import settle
-from .stages import WAITING, WAKING, Asleep, Granted, InBacklog, Ready, Running, Stage, Standby
+from .stages import (
+    QUEUEING,
+    WAITING,
+    WAKING,
+    Asleep,
+    Granted,
+    InBacklog,
+    Ready,
+    Running,
+    Stage,
+    Standby,
+)
 
 #: A token begins with this many characters that identify the message it was made for.
 MESSAGE_KEY_LENGTH = 16
@@ -70,6 +81,7 @@ class Started(NamedTuple):
 class Waiting(NamedTuple):
     call: Call
     streak: Streak | None  # None for a tick on standby
+    now: float = 0
 
 
 class Skipped(NamedTuple):
@@ -194,9 +206,10 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
         _learn_delay(call, decision.now - woken_at)
     # A deploy may have changed the task since the call was parked. The present code decides.
     calls.touch(before := call.copy())
-    call.options, call.job, call.lease_set = current.options, current.job, current.lease_set
+    call.options, call.job = current.options, current.job
+    call.lease_set, call.shared = current.lease_set, current.shared
     call.wake = call.wake._replace(rate_gap_seconds=current.wake.rate_gap_seconds)
-    moved = call.lease_set != before.lease_set or (
+    moved = (call.lease_set, call.shared) != (before.lease_set, before.shared) or (
         call.job.id != before.job.id and call.stage != Stage.GRANTED
     )
     if call.stage == Stage.LAPSED or (moved and call.stage != Stage.ASLEEP):
@@ -207,7 +220,7 @@ def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> 
     calls.touch(call)
     counts = came_for_its_turn and call.kind != Kind.INLINE
     verdict = _try_to_start(decision, arrival, call, deferral=counts, newly_queued=moved)
-    if before.stage == Stage.LAPSED and call.stage == Stage.READY and call.wake.rate_gap_seconds:
+    if before.stage == Stage.LAPSED and call.stage in QUEUEING and call.wake.rate_gap_seconds:
         # This wake has spent the token. With the next one at hand, its grant will be claimed.
         until = decision.now + call.wake.rate_gap_seconds
         calls.move(call, Asleep(*call.place, until, Reason.RATE_LIMITED))
@@ -230,7 +243,7 @@ def _try_to_start(
         # Celery has just found it unexpired; only time spent parked is ours to judge.
         call.expires_at = None
     block = settle(decision).get(call.id)
-    if newly_queued and arrival.may_wait and call.stage == Stage.READY:
+    if newly_queued and arrival.may_wait and call.stage in QUEUEING:
         backlog.file(decision, call)
         block = settle(decision).get(call.id) or block
     if call.stage == Stage.GRANTED:
@@ -248,7 +261,7 @@ def _try_to_start(
         give_up(decision, call)
     if first_time:
         keep_quiet(decision, call, arrival.quiet_seconds)
-    return Waiting(call, decision.streaks.get(call.task))
+    return Waiting(call, decision.streaks.get(call.task), decision.now)
 
 
 def _start(decision: Decision, call: Call, arrival: Arrival) -> None:
@@ -257,6 +270,7 @@ def _start(decision: Decision, call: Call, arrival: Arrival) -> None:
         decision.calls.reorder(sibling, now)
     held_until = now + call.options.lease_ttl
     decision.calls.move(call, Running(decision.next_number(), *arrival.process, now, held_until))
+    throttling.note_start(decision, call)
     call.token = arrival.call.token
     call.wake = arrival.call.wake
 

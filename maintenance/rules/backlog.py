@@ -14,9 +14,20 @@ from . import shares
 from .calls import Call, Kind
 from .decision import Decision
 from .digests import digest
-from .queue import width
+from .queue import hindrance, width
 from .records import Scope
-from .stages import COMPETING, WAKING, Backlogged, Behind, InBacklog, Queued, Ready, Running, Stage
+from .stages import (
+    COMPETING,
+    QUEUEING,
+    WAKING,
+    Backlogged,
+    Behind,
+    InBacklog,
+    Queued,
+    Ready,
+    Running,
+    Stage,
+)
 
 #: Wakes of one task that may be on their way to one broker queue.
 WAKES_AT_ONCE = 16
@@ -34,7 +45,7 @@ def same_route(one: Call, other: Call) -> bool:
 
 
 def job_key(call: Call) -> str:
-    return _key(call.job.id, call.origin.app, call.origin.queue, call.lease_set)
+    return _key(call.job.id, call.origin.app, call.origin.queue, call.lease_set, *call.shared)
 
 
 def task_key(call: Call, lease: str = "") -> str:
@@ -76,7 +87,8 @@ def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
 
 def _only_claims_its_grant(decision: Decision, call: Call) -> bool:
     before, after = decision.calls.as_stored(call.id), decision.calls.get(call.id)
-    if not (before and after and job_key(before) == job_key(after)):
+    # Shared calls are let in a few at a time, and each start lets in more.
+    if call.shared or not (before and after and job_key(before) == job_key(after)):
         return False
     return call.id == decision.arriving and before.stage == Stage.GRANTED and after.stage in _PLACED
 
@@ -113,8 +125,9 @@ def promote(decision: Decision, call: Call, departed: Call) -> None:
 
 def hold_back_wake(decision: Decision, call: Call) -> bool:
     """Backlog a call that could be granted, if its queue has enough wakes to be going on with."""
-    # A run's end frees a worker, so the hand-over that follows it cannot flood a queue.
-    if decision.changes.runs or not call.has_message or call.id == decision.arriving:
+    # A run's end frees a worker, so handing over its slots cannot flood a queue.
+    hand_over = decision.changes.runs and not call.shared
+    if hand_over or not call.has_message or call.id == decision.arriving:
         return False
     streak = decision.streaks.get(call.task)
     if not streak or streak.waiting <= WAKES_AT_ONCE or _room_for_wakes(decision, call) > 0:
@@ -143,20 +156,22 @@ def _take_place_in_task(decision: Decision, call: Call) -> None:
     for lease in call.leases:
         head = sorted(_head(decision, call, lease), key=_fair)
         for other in head[decision.slots(lease) + 1 :]:
-            if other.stage == Stage.READY:
+            if other.stage in QUEUEING:
                 _backlog(decision, other, task_key(other, lease))
 
 
 def _forward(decision: Decision, member: Call) -> list[Call]:
     """The calls of `member`'s job that hold, compete, or are next in their job."""
     key = job_key(member)
+    stages = (*(_PLACED if member.plain_leases else ()), *COMPETING, Stage.BACKLOG)
     if decision.streaks.unread_count(member.task):
         decision.calls.adopt(decision.source.backlogged_heads(key))
     return [
         call
         for call in decision.calls.all()
         if (call.job.id, call.lease_set) == (member.job.id, member.lease_set)
-        and call.stage in (*_PLACED, *COMPETING, Stage.BACKLOG)
+        and call.shared == member.shared
+        and call.stage in stages
         and same_route(call, member)
         and not call.hold_expired(decision.now)
     ]
@@ -165,13 +180,27 @@ def _forward(decision: Decision, member: Call) -> list[Call]:
 def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
     # Calls held back by the pause of another lease must not fill this one's head.
     paused = {pause.name for pause in decision.pauses if pause.scope == Scope.LEASE}
-    return [
+    claims = decision.calls.claiming(lease)
+    head = [
         call
-        for call in decision.calls.claiming(lease)
+        for call in claims
         if call.stage in COMPETING
         and same_route(call, member)
         and (lease in paused or paused.isdisjoint(call.leases))
     ]
+    # Nor must calls that wait for another lease, while this one is open to all who share it.
+    if lease in member.shared and all(
+        lease in c.shared or not _active(decision, c) for c in claims
+    ):
+        return [call for call in head if not _active(decision, call)]
+    return head
+
+
+def _active(decision: Decision, call: Call) -> bool:
+    """Whether it holds its leases, or reserves them."""
+    if call.stage == Stage.READY:
+        return not hindrance(call, decision.pauses, decision.now)
+    return call.stage in _PLACED and not call.hold_expired(decision.now)
 
 
 def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]:

@@ -9,7 +9,7 @@ from .digests import digest
 from .jobs import Job
 from .options import Options
 from .progress import Progress
-from .stages import TRANSITIONS, New, Queued, Running, Stage, StageData
+from .stages import CLAIMING, TRANSITIONS, New, Queued, Running, Stage, StageData, Throttled
 
 
 class Kind(StrEnum):
@@ -72,6 +72,7 @@ class Call:
     lease_set: tuple[str, ...]
     token: str  # made by the process that parked it, or that holds its leases
     job: Job
+    shared: tuple[str, ...] = ()  # those of `lease_set` that it holds shared
     arrived_at: float = 0
     origin: Origin = _NO_ORIGIN
     nesting: Nesting = _NOT_NESTED
@@ -125,6 +126,27 @@ class Call:
         """The leases it has to take."""
         outer = self.nesting.outer_leases
         return tuple(x for x in self.lease_set if x not in outer) if outer else self.lease_set
+
+    @property
+    def plain_leases(self) -> tuple[str, ...]:
+        """The leases that it takes a slot of."""
+        return tuple(x for x in self.leases if x not in self.shared) if self.shared else self.leases
+
+    @property
+    def claimed(self) -> tuple[str, ...]:
+        """The leases that it is listed under."""
+        if isinstance(self.state, Throttled):
+            return self.state.rated_leases
+        return self.leases if self.state.stage in CLAIMING else ()
+
+    def holds_shared(self, lease: str) -> bool:
+        """Such holders are listed apart, so that however many there are, few have to be read."""
+        return lease in self.shared and isinstance(self.state, Running)
+
+    def excludes(self, other: "Call") -> bool:
+        """Whether they need one lease, and not both shared."""
+        common = set(self.leases).intersection(other.leases)
+        return any(x not in self.shared or x not in other.shared for x in common)
 
     @property
     def public_id(self) -> str:

@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 from .calls import Call
 from .jobs import JobKind
 from .queue import Slots
+from .rates import Rates, StartLog
 from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
-from .stages import CLAIMING, InBacklog, Lapsed, StageData
+from .stages import InBacklog, Lapsed, StageData
 
 
 class Source(Protocol):
@@ -20,7 +21,9 @@ class Source(Protocol):
     def counter(self) -> int: ...  # the highest fence or sequence number given out
     def pauses(self) -> Sequence[Pause]: ...
     def calls(self, ids: Collection[str]) -> Iterable[Call]: ...
-    def claims(self, leases: Collection[str]) -> Iterable[Call]: ...
+    def claims(self, leases: Collection[str]) -> Iterable[Call]: ...  # few of the shared holders
+    def shared_holders(self, lease: str, limit: int) -> Sequence[Call]: ...
+    def start_log(self, lease: str) -> StartLog: ...
     def twins(self, keys: Sequence[str]) -> Iterable[Call]: ...
     def backlog(self, key: str, limit: int) -> Sequence[Call]: ...  # lowest position first
     def backlogged_heads(self, job_backlog: str) -> Iterable[Call]: ...
@@ -61,6 +64,7 @@ class Changes:
     job_states: dict[str, JobState | None] = field(default_factory=dict)  # by job id
     failures: list[JobState] = field(default_factory=list)  # for alerts, whatever follows
     dropped_ticks: list[DroppedTick] = field(default_factory=list)
+    start_logs: dict[str, StartLog] = field(default_factory=dict)  # by lease
     runs: list[Run] = field(default_factory=list)
     ended_streaks: list[EndedStreak] = field(default_factory=list)
 
@@ -85,6 +89,7 @@ class Calls:
         self._working: dict[str, Call] = {}
         self._leases: set[str] = set()
         self._whole_backlogs: set[str] = set()
+        self._all_sharers_read: set[str] = set()
         #: By task, how many of the calls read were waiting when the decision began.
         self.read_waiting: dict[str, int] = {}
         self._touched: dict[object, Call] = {}
@@ -118,10 +123,22 @@ class Calls:
         return found
 
     def load(self, leases: Iterable[str]) -> None:
-        """Read everyone who holds or competes for these leases."""
+        """Read everyone who competes for these leases, or holds a slot of one."""
         if missing := set(leases) - self._leases:
             self.adopt(self._source.claims(missing))
             self._leases |= missing
+
+    def load_shared_holder(self, lease: str, now: float) -> bool:
+        """Read one that has not expired, or else all of them. True if that found any more."""
+        known, limit = len(self._stored), 2
+        while lease not in self._all_sharers_read and not any(
+            call.holds_shared(lease) and not call.hold_expired(now) for call in self.all()
+        ):
+            if len(found := self._source.shared_holders(lease, limit)) < limit:
+                self._all_sharers_read.add(lease)
+            self.adopt(found)
+            limit *= 4
+        return len(self._stored) > known
 
     def load_backlog(self, key: str, count: int) -> None:
         """Read at least the first so many calls that are in this backlog now."""
@@ -141,7 +158,7 @@ class Calls:
 
     def claiming(self, lease: str) -> list[Call]:
         self.load([lease])
-        return [c for c in self._working.values() if lease in c.leases and c.stage in CLAIMING]
+        return [c for c in self._working.values() if lease in c.claimed]
 
     def twins(self, call: Call) -> list[Call]:
         """The call's twins, and the places kept for its schedule by expired ticks."""
@@ -230,9 +247,11 @@ class Streaks:
 class Decision:
     """What the rules work on. `settling.decide` makes one and returns its outcome."""
 
-    def __init__(self, source: Source, slots: Slots, can_send: Callable[[str], bool]) -> None:
+    def __init__(
+        self, source: Source, slots: Slots, can_send: Callable[[str], bool], rates: Rates
+    ) -> None:
         self.source, self.now = source, source.now()
-        self.slots = slots
+        self.slots, self.rates = slots, rates
         #: Whether this process can reach the broker of the Celery app of that name.
         self.can_send = can_send
         #: The id of the call that is in a worker's hands now, and so needs no wake.
@@ -250,6 +269,9 @@ class Decision:
         """A fence or a sequence number, higher than any before it."""
         self.changes.counter += 1
         return self.changes.counter
+
+    def start_log(self, lease: str) -> StartLog:
+        return self.changes.start_logs.get(lease) or self.source.start_log(lease)
 
     def job_state(self, call: Call) -> JobState:
         job_id, changed = call.job.id, self.changes.job_states

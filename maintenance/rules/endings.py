@@ -37,7 +37,7 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
     ended_at = hold.held_until if silent else decision.now
     decision.changes.runs.append(Run(call.copy(), result, ended_at, ending.error))
     streaks.note_wait(decision, call, hold.started_at)
-    shares.charge(decision, call, ended_at - hold.started_at)
+    shares.note_end(decision, call, ended_at - hold.started_at)
 
     if result in (Result.YIELDED, Result.DEFERRED):
         _step_aside(decision, call, ending)

@@ -46,19 +46,6 @@ def checked_name(name: object, what: str) -> str:
     return name
 
 
-def checked_leases(leases: object) -> tuple[str, ...]:
-    """One name or several, as a sorted set of names."""
-    if not isinstance(leases, list | tuple | set | frozenset):
-        return (checked_name(leases, "lease name"),)
-    if len(leases) > LEASES_PER_CALL:
-        raise LimitError(
-            f"The call asks for {len(leases):,} leases; the limit is {LEASES_PER_CALL} per call."
-        )
-    if not leases:
-        raise ValueError("The list of leases is empty.")
-    return tuple(sorted({checked_name(name, "lease name") for name in leases}))
-
-
 def storable(text: object) -> str:
     """Text that is only ever shown, cut down to what a name column takes."""
     return _UNSTORABLE.sub("\ufffd", str(text)[:NAME_LENGTH])

@@ -10,8 +10,9 @@ from typing import Any
 
 from .calls import Call
 from .decision import Changes
+from .rates import StartLog
 from .records import JobState, PastRun, Pause, Result, Streak
-from .stages import CLAIMING, WAKING, Backlogged, InBacklog
+from .stages import WAKING, Backlogged, InBacklog
 
 _Index = tuple[str, ...]  # its name, then the values that it is looked up by
 _Entry = tuple[Any, ...]  # what orders the index, then the call's id
@@ -21,9 +22,8 @@ _TIMERS = ("timers",)
 def _entries(call: Call) -> Iterator[tuple[_Index, _Entry]]:
     """Where a call is listed. These stand in for the indexes of its table."""
     state, plain = call.state, (call.id,)
-    if state.stage in CLAIMING:
-        for lease in call.leases:
-            yield ("claims", lease), plain
+    for lease in call.claimed:
+        yield ("shared" if call.holds_shared(lease) else "claims", lease), plain
     if call.origin.twin:
         yield ("twins", call.origin.twin), plain
     if isinstance(state, InBacklog):
@@ -47,6 +47,7 @@ class Memory:
         self.stored: dict[str, Call] = {}
         self.streak_rows: dict[str, Streak] = {}
         self.all_pauses: list[Pause] = []
+        self.start_logs: dict[str, StartLog] = {}
         #: Calls handed out so far, which measures what the decisions have cost.
         self.calls_read = 0
         self._job_states: dict[str, JobState] = {}
@@ -73,6 +74,12 @@ class Memory:
 
     def claims(self, leases: Collection[str]) -> list[Call]:
         return self.calls(dict.fromkeys(i for x in sorted(leases) for i in self._ids("claims", x)))
+
+    def shared_holders(self, lease: str, limit: int) -> list[Call]:
+        return self.calls(self._ids("shared", lease, limit=limit))
+
+    def start_log(self, lease: str) -> StartLog:
+        return self.start_logs.get(lease, StartLog())
 
     def twins(self, keys: Sequence[str]) -> list[Call]:
         return self.calls(call_id for key in keys for call_id in self._ids("twins", key))
@@ -116,6 +123,7 @@ class Memory:
 
     def commit(self, changes: Changes) -> None:
         self._counter = changes.counter
+        self.start_logs |= changes.start_logs
         for before, after in changes.calls:
             if after:
                 self.put(after.copy())

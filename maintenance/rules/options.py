@@ -8,7 +8,8 @@ from functools import lru_cache, partial
 from math import inf
 from typing import Any, TypeVar
 
-from .limits import checked_leases, checked_name, seconds
+from .leases import listed_once
+from .limits import checked_name, seconds
 from .window import crontab_text, window_from
 
 T = TypeVar("T")
@@ -22,17 +23,6 @@ def _lease(value: Any, name: str) -> Any:
 
 def _key(value: Any, name: str) -> Any:
     return value if value is None or callable(value) else checked_name(value, name)
-
-
-def listed_once(leases: Any) -> tuple[str, ...]:
-    """Lease names as the user wrote them, where a repeat is a mistake."""
-    names = checked_leases(leases)
-    if not isinstance(leases, str) and len(names) < len(leases):
-        repeated = next(name for name in names if list(leases).count(name) > 1)
-        raise ValueError(
-            f"lease lists {repeated!r} more than once, but a call takes one slot of each lease."
-        )
-    return names
 
 
 def _ttl(value: object, name: str) -> float:
@@ -83,6 +73,7 @@ class Options:
     lease_ttl: float = _option(60.0, _ttl)
     time_slice: float = _option(300.0, _seconds_or_zero)
     window: str = _option("", _window)
+    stay_in_window: bool = _option(False, _flag)
     min_interval: float | None = _option(None, _seconds_or_none)
     merge: bool = _option(False, _flag)
     stale_after: float | None = _option(None, _seconds_or_none)

@@ -1,11 +1,11 @@
 """Earliest deadline first: who may start, and what stops the others."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .calls import Call
 from .records import Block, Pause, Reason
-from .stages import COMPETING, Queued, Ready, Stage
+from .stages import COMPETING, Queued, Ready, Stage, Throttled
 from .window import window_from
 
 Slots = Callable[[str], int]
@@ -13,15 +13,14 @@ Slots = Callable[[str], int]
 
 def rank(call: Call) -> tuple[bool, float, float, int, str]:
     """One order for all leases, so that reservations can never wait on each other in a ring."""
-    joined_at, sequence = call.place
     # A nested call goes first: the reservations ahead of it may be waiting for its outer hold.
-    nested, deadline = bool(call.nesting.outer_leases), joined_at + call.options.max_wait
-    return (not nested, deadline, call.share or 0, sequence, call.id)
+    nested = bool(call.nesting.outer_leases)
+    return (not nested, call.deadline, call.share or 0, call.place.sequence, call.id)
 
 
 def width(call: Call, slots: Slots) -> int:
-    """How many calls like this one can run at once."""
-    return min(map(slots, call.leases), default=1)
+    """How many calls like this one can run at once. Those that take no slot queue one by one."""
+    return min(map(slots, call.plain_leases), default=1)
 
 
 def hindrance(call: Call, pauses: Sequence[Pause], now: float) -> Block | None:
@@ -40,9 +39,10 @@ def hindrance(call: Call, pauses: Sequence[Pause], now: float) -> Block | None:
 def blocks(
     calls: Iterable[Call], slots: Slots, pauses: Sequence[Pause], now: float
 ) -> dict[str, Block | None]:
-    """For each ready call, what blocks it, or None if it has a slot of every lease.
+    """For each ready or throttled call, what blocks it, or None if it has a slot of every lease.
 
-    The answer for a call is right if `calls` has everything that claims one of its leases.
+    The answer for a call is right if `calls` has everything that claims one of its leases. Of a
+    lease's shared holders, one that has not expired is enough.
     """
     present = [call for call in calls if not call.hold_expired(now)]
     if len(present) == 1 and present[0].stage == Stage.READY:  # the usual case
@@ -57,27 +57,44 @@ def blocks(
     following = _following([*running, *granted], ready, slots)
 
     for lease, queue in _by_lease(c for c in ready if c.id not in following).items():
-        not_running = slots(lease) - len(holders[lease])
-        free = max(0, not_running - len(promised[lease]))
-        if not_running > 0:
-            block = Block(Reason.QUEUED_BEHIND, (promised[lease] or queue)[0].task)
-        else:
-            block = Block(Reason.LEASE_HELD, holders[lease][0].task)
-        for call in queue[free:]:
+        for call, block in _left_waiting(lease, holders[lease], promised[lease], queue, slots):
             earlier = verdicts[call.id]
             if earlier is None or earlier.reason != Reason.LEASE_HELD:
                 verdicts[call.id] = block
     for call_id, leader in following.items():
         reason = Reason.LEASE_HELD if leader.stage == Stage.RUNNING else Reason.QUEUED_BEHIND
         verdicts[call_id] = verdicts.get(leader.id) or Block(reason, leader.task)
+    for call in queued:
+        if isinstance(call.state, Throttled):
+            for_rate = Block(Reason.RATE_LIMITED, until=call.state.throttled_until)
+            verdicts[call.id] = hindrance(call, pauses, now) or for_rate
     return verdicts
+
+
+def _left_waiting(
+    lease: str, holders: list[Call], promised: list[Call], queue: list[Call], slots: Slots
+) -> Iterator[tuple[Call, Block]]:
+    """A lease admits one kind at a time, in order: any number shared, or a plain one per slot."""
+    shared = lease in (holders or promised or queue)[0].shared
+    room = len(queue) if shared else max(0, slots(lease) - len(holders) - len(promised))
+    other_kind = (n for n, call in enumerate(queue[:room]) if (lease in call.shared) != shared)
+    waiting = queue[next(other_kind, room) :]
+    full = not shared and len(holders) >= slots(lease)
+    for call in waiting:
+        alike = (lease in call.shared) == shared
+        if full or (holders and not alike):
+            yield call, Block(Reason.LEASE_HELD, holders[0].task)
+        else:
+            behind_other_kind = alike and (lease in waiting[0].shared) != shared
+            ahead = waiting if behind_other_kind else promised or queue
+            yield call, Block(Reason.QUEUED_BEHIND, ahead[0].task)
 
 
 def _following(placed: list[Call], ready: list[Call], slots: Slots) -> dict[str, Call]:
     """By id, the ready calls that wait for their own job, with the call that each waits for."""
     ahead = defaultdict[object, list[Call]](list)
     following = {}
-    for call in (*placed, *ready):
+    for call in (c for c in (*placed, *ready) if c.plain_leases):
         own = ahead[call.job.id, call.leases]
         if call.stage == Stage.READY and own and len(own) >= width(call, slots):
             following[call.id] = own[-1]
@@ -132,6 +149,6 @@ def successor(
         if call.stage == Stage.READY
         and not hindrance(call, pauses, now)
         and rank(call) < rank(rejoined)
-        and not set(call.leases).isdisjoint(holder.leases)
+        and call.excludes(holder)
     ]
     return min(ahead, key=rank).task if ahead else None

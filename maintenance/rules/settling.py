@@ -4,13 +4,26 @@ from collections.abc import Callable
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
-from . import backlog, shares, streaks
+from . import backlog, shares, streaks, throttling
 from .calls import Call, Kind
 from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
 from .queue import Slots, blocks, hindrance, rank
+from .rates import Rates, no_rates
 from .records import EXPIRED, Block, Reason, StreakEnd, reached
-from .stages import CLAIMING, Asleep, Granted, InBacklog, Lapsed, Ready, Running, Stage, Suspended
+from .stages import (
+    CLAIMING,
+    QUEUEING,
+    Asleep,
+    Granted,
+    InBacklog,
+    Lapsed,
+    Ready,
+    Running,
+    Stage,
+    Suspended,
+    Throttled,
+)
 from .window import window_from
 
 T = TypeVar("T")
@@ -33,10 +46,14 @@ class Outcome(NamedTuple, Generic[T]):
 
 
 def decide(
-    event: Callable[[Decision], T], source: Source, slots: Slots, can_send: Callable[[str], bool]
+    event: Callable[[Decision], T],
+    source: Source,
+    slots: Slots,
+    can_send: Callable[[str], bool],
+    rates: Rates = no_rates,
 ) -> Outcome[T]:
     """The way into the rules. It reads only `source`, and writes nothing."""
-    decision = Decision(source, slots, can_send)
+    decision = Decision(source, slots, can_send, rates)
     value = event(decision)
     _touch_due(decision)
     settle(decision)
@@ -72,7 +89,9 @@ def settle(decision: Decision) -> Verdicts:
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
         ready = [call for call in calls.all() if call.stage == Stage.READY]
         calls.load(x for call in ready if not leases.isdisjoint(call.leases) for x in call.leases)
-        verdicts = _grant(decision) if ready else {}
+        verdicts = _verdicts(decision)
+        if verdicts and not throttling.apply_rates(decision, verdicts):
+            _grant(decision, verdicts)
         _touch_due(decision)
     return verdicts
 
@@ -88,7 +107,7 @@ def _touch_due(decision: Decision) -> None:
 def _let_time_pass(decision: Decision, call: Call) -> None:
     now, state = decision.now, call.state
     if isinstance(state, Running):
-        if _removal_time(state) <= now:
+        if _removal_time(call) <= now:
             lose(decision, call, EXPIRED)
     elif isinstance(state, Suspended):
         if state.suspended_until <= now:
@@ -104,9 +123,12 @@ def _let_time_pass(decision: Decision, call: Call) -> None:
         backlog.file(decision, call)
 
 
-def _removal_time(hold: Running) -> float:
-    awaited = hold.rerun or hold.has_standby or hold.from_backup
-    return hold.held_until + (0 if awaited else EXPIRED_HOLD_KEPT)
+def _removal_time(call: Call) -> float:
+    hold = call.hold
+    if hold.rerun or hold.has_standby or hold.from_backup:
+        return hold.held_until
+    # No later run takes over a hold that has no slot, so its task would look failed all day.
+    return hold.held_until + (EXPIRED_HOLD_KEPT if call.plain_leases else call.options.lease_ttl)
 
 
 def _lapse(decision: Decision, call: Call) -> None:
@@ -126,7 +148,10 @@ def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
     moved = False
     seen: set[str] = set()
     expired = [call for call in decision.calls.all() if call.hold_expired(decision.now)]
-    for member in (*touched, *expired):
+    # A plain call's going can make room in the head of another task, which shares that lease.
+    plain = {lease for call in touched for lease in call.plain_leases}
+    sharing = [c for c in decision.calls.all() if c.wait and not plain.isdisjoint(c.shared)]
+    for member in (*touched, *expired, *(c for c in sharing if c.stage == Stage.READY)):
         # A call that goes straight to its leases leaves no room behind it.
         stays = member in decision.calls and member.stage in CLAIMING
         passing = stays and not member.wait and member not in expired
@@ -142,17 +167,20 @@ def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
 
 
 def _verdicts(decision: Decision) -> Verdicts:
-    calls = decision.calls.all()
-    ready = [call for call in calls if call.stage == Stage.READY]
-    if not ready:
+    calls = decision.calls
+    known = {c.id: c for c in calls.all() if c.stage in QUEUEING and calls.are_loaded(c.claimed)}
+    if not known:
         return {}
-    known = {call.id for call in ready if decision.calls.are_loaded(call.leases)}
-    verdicts = blocks(calls, decision.slots, decision.pauses, decision.now)
-    return {call_id: block for call_id, block in verdicts.items() if call_id in known}
+    everyone = blocks(calls.all(), decision.slots, decision.pauses, decision.now)
+    verdicts = {call_id: block for call_id, block in everyone.items() if call_id in known}
+    # Shared holders are read only when nothing else stops a plain call.
+    wanted = (x for i, block in verdicts.items() if not block for x in known[i].plain_leases)
+    if any(calls.load_shared_holder(lease, decision.now) for lease in wanted):
+        return _verdicts(decision)
+    return verdicts
 
 
-def _grant(decision: Decision) -> Verdicts:
-    verdicts = _verdicts(decision)
+def _grant(decision: Decision, verdicts: Verdicts) -> None:
     winners = [c for c in decision.calls.all() if c.id in verdicts and verdicts[c.id] is None]
     for call in sorted(winners, key=rank):
         if reached(call.expires_at, decision.now):
@@ -167,15 +195,20 @@ def _grant(decision: Decision) -> Verdicts:
         decision.calls.move(call, Granted(*call.place, until))
         if call.has_message:
             send_soon(decision, call)
-    return verdicts
 
 
 def _take_over(decision: Decision, call: Call) -> None:
-    """End the expired holds whose slots the call needs, and those of its own task and leases."""
+    """End the expired holds that are in the call's way, and those of its own task and leases."""
     for lease in call.leases:
         claims = decision.calls.claiming(lease)
-        taken = [c for c in claims if c.stage in (Stage.RUNNING, Stage.GRANTED)]
-        excess = len(taken) + 1 - decision.slots(lease)
+        shared = lease in call.shared
+        taken = []
+        for other in claims:
+            if (lease in other.shared) != shared and other.hold_expired(decision.now):
+                lose(decision, other, EXPIRED)
+            elif other.stage in (Stage.RUNNING, Stage.GRANTED):
+                taken.append(other)
+        excess = 0 if shared else len(taken) + 1 - decision.slots(lease)
         expired = [c for c in taken if c.hold_expired(decision.now)]
         for position, holder in enumerate(sorted(expired, key=lambda c: c.hold.held_until)):
             if position < excess or (holder.task, holder.lease_set) == (call.task, call.lease_set):
@@ -215,7 +248,7 @@ def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
 def _next_timer(decision: Decision, call: Call) -> float | None:
     now, state = decision.now, call.state
     if isinstance(state, Running):
-        return state.held_until if state.held_until > now else _removal_time(state)
+        return state.held_until if state.held_until > now else _removal_time(call)
     if isinstance(state, Suspended):
         return state.suspended_until
     moments = [call.expires_at]
@@ -223,6 +256,8 @@ def _next_timer(decision: Decision, call: Call) -> float | None:
         moments.append(state.asleep_until)
     elif isinstance(state, Granted):
         moments.append(state.granted_until)
+    elif isinstance(state, Throttled):
+        moments.append(state.throttled_until)
     elif call.id in decision.calls.unfinished:
         moments.append(now)
     if isinstance(state, Ready | Granted):

@@ -29,9 +29,9 @@ def enter(decision: Decision, call: Call) -> None:
 
 
 def note_grant(decision: Decision, call: Call) -> None:
-    if call.share is None or call.newcomer:
+    if call.share is None:
         return
-    if streak := decision.streaks.get(call.task):
+    if not call.newcomer and (streak := decision.streaks.get(call.task)):
         shares = streak.shares
         # A job that was held back, as by a pause, has earned no credit meanwhile.
         call.share = max(call.share, _baseline(shares, call).share)
@@ -39,9 +39,17 @@ def note_grant(decision: Decision, call: Call) -> None:
         passed = min(baselines.values()).share
         debts = {j: debt for j, debt in shares.debts.items() if debt > passed}
         streak.shares = Shares(baselines, debts)
+    # Its job's next call does not wait for the end of a run that takes no slot. So starts count.
+    if not call.plain_leases:
+        _charge(decision, call, 0)
 
 
-def charge(decision: Decision, call: Call, seconds: float) -> None:
+def note_end(decision: Decision, call: Call, seconds: float) -> None:
+    if call.plain_leases:
+        _charge(decision, call, seconds)
+
+
+def _charge(decision: Decision, call: Call, seconds: float) -> None:
     """Count a run against its job. With no streak nobody waits, and there is nothing to share."""
     share, newcomer, call.share, call.newcomer = call.share, call.newcomer, None, False
     if streak := decision.streaks.get(call.task):

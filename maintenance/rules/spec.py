@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from .leases import Leases, leases_of
 from .options import Options
 from .window import in_zone
 
@@ -13,6 +14,7 @@ class Spec(NamedTuple):
     leases: tuple[str, ...] = ()  # as declared: names, templates, or nothing for a callable
     fixed: bool = False  # every call takes the same leases
     app: str | None = None  # None for a hold() name, which is no Celery task
+    shared: tuple[str, ...] = ()  # those of `leases` that are held shared
 
     @classmethod
     def of(
@@ -21,10 +23,11 @@ class Spec(NamedTuple):
         options: Options,
         zone: str = "UTC",
         *,
-        fixed: tuple[str, ...] | None = None,
+        fixed: Leases | None = None,
         app: str | None = None,
     ) -> "Spec":
         """`zone` is the window's. `fixed` are the lease names, if no call's can differ."""
-        declared = options.lease if isinstance(options.lease, tuple) else ()
+        declared = leases_of(options.lease) if isinstance(options.lease, tuple) else Leases()
+        names, shared = fixed or declared
         storable = replace(options, lease=None, key=None, window=in_zone(options.window, zone))
-        return cls(name, storable, fixed or declared, fixed is not None, app)
+        return cls(name, storable, names, fixed is not None, app, shared)

@@ -11,6 +11,7 @@ from typing import ClassVar
 class Stage(StrEnum):
     NEW = "new"
     READY = "ready"
+    THROTTLED = "throttled"
     BACKLOG = "backlog"
     BEHIND = "behind"
     GRANTED = "granted"
@@ -51,6 +52,15 @@ class Ready(Queued):
     """Competes for each of its leases."""
 
     stage = Stage.READY
+
+
+@dataclass(frozen=True, slots=True)
+class Throttled(Queued):
+    """Waits for a lease's rate, and reserves no slot."""
+
+    stage = Stage.THROTTLED
+    rated_leases: tuple[str, ...]  # it waits for the last, and has a start kept on each other
+    throttled_until: float  # at the earliest
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,7 +171,8 @@ class Dropped(StageData):
 TRANSITIONS: dict[type[StageData], tuple[type[StageData], ...]] = {
     # A tick that replaces its twin takes over the twin's stage.
     New: (Ready, Behind, Backlogged, Granted, Asleep, Expired, Standby),
-    Ready: (Behind, Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
+    Ready: (Throttled, Behind, Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
+    Throttled: (Ready, Behind, Backlogged, Asleep, Restored, Suspended, Dropped),
     Behind: (Ready, Asleep, Restored, Suspended, Dropped),
     Backlogged: (Ready, Behind, Asleep, Restored, Suspended, Dropped),
     Granted: (Running, Ready, Lapsed, Asleep, Restored, Suspended, Dropped),
@@ -175,9 +186,11 @@ TRANSITIONS: dict[type[StageData], tuple[type[StageData], ...]] = {
     Dropped: (),
 }
 
-#: In these stages a call is listed under each of its leases.
-CLAIMING = frozenset({Stage.READY, Stage.GRANTED, Stage.LAPSED, Stage.RUNNING})
+#: In these stages a call waits for nothing but its turn.
+QUEUEING = frozenset({Stage.READY, Stage.THROTTLED})
+COMPETING = QUEUEING | {Stage.LAPSED}
+#: In these stages a call is listed under its leases.
+CLAIMING = COMPETING | {Stage.GRANTED, Stage.RUNNING}
 WAITING = frozenset(state.stage for state in TRANSITIONS if issubclass(state, Queued))
-COMPETING = frozenset({Stage.READY, Stage.LAPSED})
 #: In these stages a wake has been sent, or is about to be.
 WAKING = frozenset({Stage.GRANTED, Stage.LAPSED})

@@ -18,7 +18,7 @@ class Templates:
         #: The names, if they are the same for every call.
         self.fixed: tuple[str, ...] | None = None
         if not callable(given) and not self._checked_placeholders(given):
-            self.fixed = tuple(template.format() for template in given)
+            self.fixed = tuple(template.format_map({}) for template in given)
 
     def fill(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> object:
         if callable(self._given):

@@ -11,11 +11,11 @@ from typing import Any
 from django.db import connections
 from kombu.utils import json
 
-from maintenance.exceptions import Cancelled, LeaseLost, StepAside, StoreUnavailableError
+from maintenance.exceptions import Cancelled, Defer, LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.limits import CURSOR_BYTES, LimitError, storable
 from maintenance.rules.progress import Report, checked_report
-from maintenance.rules.records import REPORTED
+from maintenance.rules.records import REPORTED, Reason
 from maintenance.store import database, holds
 from maintenance.store.holds import HoldStatus
 
@@ -133,13 +133,21 @@ class Hold:
 
     def _step_aside_if_due(self) -> None:
         if self._inline:
+            self._defer_if_window_closed()
             return
         if self._stopping():
             raise StepAside
         with suppress(StoreUnavailableError):
             rivals = holds.rivals(self._call, slice_used=time.monotonic() >= self._slice_ends)
-            if rivals.paused or rivals.successor is not None:
+            if rivals.paused or rivals.window_opens_in or rivals.successor is not None:
                 raise StepAside(rivals.successor or "")
+
+    def _defer_if_window_closed(self) -> None:
+        """Code that cannot be parked has to leave instead, as it would for a `Defer` of its own."""
+        if self._call.options.stay_in_window:
+            with suppress(StoreUnavailableError):
+                if opens_in := holds.rivals(self._call, slice_used=False).window_opens_in:
+                    raise Defer(Reason.OUTSIDE_WINDOW.value, retry_after=opens_in)
 
     def _raise_if_stopped(self) -> None:
         self._raise_if_lost()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
+from math import inf
 
 from maintenance.celery import apps as celery_apps
 from maintenance.conf import config
@@ -25,8 +26,8 @@ from maintenance.rules.arrivals import Arrival, Process, Started, Waiting
 from maintenance.rules.calls import Call, Kind, Nesting
 from maintenance.rules.endings import Ending
 from maintenance.rules.jobs import Job
+from maintenance.rules.leases import Leases, leases_of
 from maintenance.rules.limits import NAME_LENGTH, checked_name, seconds, storable
-from maintenance.rules.options import listed_once
 from maintenance.rules.records import Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
@@ -55,22 +56,25 @@ def hold(
     stale_after: Duration | None = None,
     stall_after: Duration | None = None,
     window: object = None,
+    stay_in_window: bool | None = None,
 ) -> AbstractContextManager[Hold]:
     """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn.
 
     The other arguments are the task options of those names, with the same defaults.
     """
-    given = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
-    given |= {"stall_after": stall_after}
-    given |= {"stale_after": stale_after, "window": window}  # type: ignore[dict-item]
-    leases = listed_once(lease)
+    given: dict[str, object] = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
+    given |= {"stall_after": stall_after, "stale_after": stale_after}
+    given |= {"window": window, "stay_in_window": stay_in_window}
+    leases = leases_of(lease)
     if name is None:
         # Not the lease's name: every name stays on record, and lease names may be used just once.
         caller = sys._getframe(1)
         name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"[-NAME_LENGTH:]
     options = config().defaults.given(
-        {"lease": leases, **{key: value for key, value in given.items() if value is not None}}
+        {"lease": lease, **{key: value for key, value in given.items() if value is not None}}
     )
+    if stay_in_window and not options.window:
+        raise ValueError("stay_in_window needs a window.")
     zone = celery_apps.time_zone() if options.window else "UTC"
     spec = Spec.of(checked_name(name, "name"), options, zone)
     return guarded(spec, leases, seconds(wait, "wait", zero=True), block=True)
@@ -79,7 +83,7 @@ def hold(
 @contextmanager
 def guarded(
     spec: Spec,
-    leases: tuple[str, ...],
+    leases: Leases,
     wait: float = 0,
     *,
     job: Job | None = None,
@@ -102,15 +106,16 @@ def guarded(
             yield held
 
 
-def inline_call(spec: Spec, leases: tuple[str, ...], within: Nesting = Nesting()) -> Call:  # noqa: B008
+def inline_call(spec: Spec, leases: Leases, within: Nesting = Nesting()) -> Call:  # noqa: B008
     return Call(
         f"{new_token()}:0",
         spec.name,
         Kind.INLINE,
         spec.options,
-        leases,
+        leases.names,
         new_token(),
-        jobs.of_leases(spec.name, leases),
+        jobs.of_leases(spec.name, leases.names),
+        leases.shared,
         nesting=within,
     )
 
@@ -120,10 +125,8 @@ def this_process() -> Process:
 
 
 class _InlineRun(Runner):
-    def __init__(
-        self, spec: Spec, leases: tuple[str, ...], possible_job: str, *, block: bool
-    ) -> None:
-        self._possible_job = possible_job
+    def __init__(self, spec: Spec, leases: Leases, possible_job: str, *, block: bool) -> None:
+        self._possible_job, self._ask_again_in = possible_job, _ASK_AGAIN_SECONDS
         around = nesting.living(active.get())
         self._outer = around or nesting.inherited()
         super().__init__(spec, outer=self._outer, progress=around if block else None)
@@ -131,6 +134,13 @@ class _InlineRun(Runner):
         self.call = inline_call(
             spec, leases, Nesting(tuple(sorted(outer_leases)), nesting.pauses())
         )
+        outer_calls = (link._call for link in chain(self._outer))
+        held_shared = {name for call in outer_calls for name in call.leases if name in call.shared}
+        if upgraded := held_shared.intersection(leases.names).difference(leases.shared):
+            raise RuntimeError(
+                f"{spec.name!r} cannot take {min(upgraded)!r} inside a hold that shares it: it "
+                "would wait for itself. Take the plain lease first, or leave the shared hold."
+            )
 
     def begin(self, wait: float) -> None:
         """Raises `Deferred` after `wait` without a turn."""
@@ -158,7 +168,7 @@ class _InlineRun(Runner):
             while refusal := self._ask(arrival):
                 if time.monotonic() >= give_up_at:
                     raise Deferred(refusal)
-                self._await_grant(min(give_up_at, time.monotonic() + _ASK_AGAIN_SECONDS))
+                self._await_grant(min(give_up_at, time.monotonic() + self._ask_again_in))
         except BaseException:
             if arrival.may_wait:
                 with suppress(StoreUnavailableError):
@@ -176,6 +186,9 @@ class _InlineRun(Runner):
         if isinstance(verdict, Started):
             return None
         if isinstance(verdict, Waiting) and verdict.streak:
+            # Its rate may allow a start sooner, and no worker need be there to notice.
+            due_in = (verdict.call.due_at or inf) - verdict.now
+            self._ask_again_in = min(_ASK_AGAIN_SECONDS, due_in)
             return DeferralOutcome.of(name, verdict.streak)
         return DeferralOutcome(name, Reason.LEASE_HELD.value)  # it was forgotten just now
 

@@ -12,6 +12,7 @@ from .names import find_jobs
 
 _STAGES = {
     Stage.READY: "next in line",
+    Stage.THROTTLED: "waits for a rate",
     Stage.BACKLOG: "behind other jobs",
     Stage.BEHIND: "behind its own job",
     Stage.GRANTED: "woken",

@@ -16,6 +16,7 @@ from maintenance.rules.queue import successor
 from maintenance.rules.records import Result, StreakEnd
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Running, Stage
+from maintenance.rules.window import window_from
 
 from . import database, registry, schedule_rows
 from .reading import (
@@ -28,7 +29,7 @@ from .reading import (
     results_query,
     twins_query,
 )
-from .rows import call_from
+from .rows import CALL_COLUMNS, call_from
 from .session import Session, Statement
 from .transactions import Hint, StoredMessage, Transaction, decide
 
@@ -56,6 +57,7 @@ class HoldStatus(Enum):
 
 class Rivals(NamedTuple):
     paused: bool
+    window_opens_in: float | None  # if it has closed on a call that has to stay in it
     successor: str | None
 
 
@@ -86,7 +88,7 @@ def arrive(
 
     expected = [] if woken or call.kind == Kind.INLINE else [results_query(call.id)]
     if is_retry:
-        expected.append(_last_attempt_query(call))
+        expected += [_attempts_query(call), _last_attempt_query(call)]
     if job_id := arrival.possible_job or (call.kind == Kind.TICK and call.job.id):
         expected.append(job_state_query(job_id))
     if call.origin.twin and not woken:
@@ -97,21 +99,29 @@ def arrive(
 
 def _was_cancelled(tx: Transaction, retry: Call) -> bool:
     """Celery sends a retry before its run ends, so it can only be stopped when it arrives."""
-    tx.decision.calls.load(retry.leases)
-    for call in tx.decision.calls.all():
-        if call.stage == Stage.RUNNING and call.cursor_key == retry.cursor_key:
+    for call in tx.reader.matching(_attempts_query(retry)):
+        if call.stage == Stage.RUNNING:
             return call.id != retry.id and bool(call.hold.cancelled)
     return any(
         result == Result.REVOKED for (result,) in tx.session.rows(_last_attempt_query(retry))
     )
 
 
-def _last_attempt_query(call: Call) -> Statement:
+def _attempt_range(call: Call) -> tuple[str, str]:
     # An attempt is hexadecimal. Unlike LIKE, a range uses the index on every database.
+    return f"{call.cursor_key}:0", f"{call.cursor_key}:g"
+
+
+def _attempts_query(call: Call) -> Statement:
+    sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.id BETWEEN %s AND %s"
+    return Statement(sql, _attempt_range(call))
+
+
+def _last_attempt_query(call: Call) -> Statement:
     return Statement(
         "SELECT result FROM maintenance_run WHERE call_id BETWEEN %s AND %s "
         "ORDER BY ended_at DESC LIMIT 1",
-        (f"{call.cursor_key}:0", f"{call.cursor_key}:g"),
+        _attempt_range(call),
     )
 
 
@@ -276,10 +286,13 @@ def rivals(call: Call, *, slice_used: bool) -> Rivals:
         reader = glance(session)
         now, pauses = reader.now(), reader.pauses()
         paused = any(pause.covers(call.task, call.leases) for pause in pauses)
+        window = window_from(call.options.window) if call.options.stay_in_window else None
+        opens_in = window.next_change(now) - now if window and not window.is_open(now) else None
         if not slice_used:
-            return Rivals(paused, None)
+            return Rivals(paused, opens_in, None)
         claims = {c.id: c for c in map(call_from, session.rows(claims_query(call.leases)))}
-        return Rivals(paused, successor(call, claims.values(), config().slots_of, pauses, now))
+        ahead = successor(call, claims.values(), config().slots_of, pauses, now)
+        return Rivals(paused, opens_in, ahead)
 
     return database.main.run(read)
 

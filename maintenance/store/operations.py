@@ -304,5 +304,5 @@ def _end_pauses(tx: Transaction, scope: Scope, name: str, token: str | None) -> 
     only = () if token is None else (token,)
     tx.session.write(f"{sql}{' AND token = %s' if only else ''}", now, str(scope), name, now, *only)
     # Who is eligible has changed, so every queue is due another look.
-    queued = f"stage IN ('{Stage.READY}', '{Stage.GRANTED}')"
+    queued = f"stage IN ('{Stage.READY}', '{Stage.THROTTLED}', '{Stage.GRANTED}')"
     tx.session.write(f"UPDATE maintenance_call SET due_at = %s WHERE {queued}", now)

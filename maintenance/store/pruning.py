@@ -51,6 +51,7 @@ def _old_rows() -> list[QuerySet[Any]]:
         models.Alarm.objects.filter(
             Q(good_since=None) | Q(good_since__lt=now - RELAPSE_SECONDS), told=""
         ),
+        models.StartLog.objects.filter(matters_until__lt=now),
         models.Notice.objects.filter(created_at__lt=now - _UNDELIVERED_SECONDS),
     ]
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from maintenance.conf import config
 from maintenance.rules import backlog
 from maintenance.rules.calls import Call, Kind
+from maintenance.rules.rates import StartLog
 from maintenance.rules.records import JobState, PastRun, Pause, Result, Streak
 from maintenance.rules.stages import Stage
 
@@ -15,6 +17,7 @@ from .rows import (
     WAITING_STAGES,
     call_from,
     job_state_from,
+    start_log_from,
     streak_from,
 )
 from .secondary_heartbeat import alive_until
@@ -29,8 +32,14 @@ def calls_query(ids: Collection[str]) -> Statement:
 
 
 def claims_query(leases: Collection[str]) -> Statement:
-    sql = f"SELECT {CALL_COLUMNS} FROM {CLAIMED_CALLS} WHERE q.lease IN ({marks(leases)})"
-    return Statement(sql, tuple(sorted(leases)))
+    sql, params = claimants_query(leases)
+    joined = f"({sql}) q JOIN maintenance_call c ON c.id = q.call_id"
+    return Statement(f"SELECT {CALL_COLUMNS} FROM {joined}", params)
+
+
+def start_log_query(lease: str) -> Statement:
+    sql = "SELECT entries, matters_until FROM maintenance_startlog WHERE lease = %s"
+    return Statement(sql, (lease,))
 
 
 def twins_query(keys: Sequence[str]) -> Statement:
@@ -88,8 +97,10 @@ def streaks_query(tasks: Collection[str]) -> Statement:
 
 
 def claimants_query(leases: Collection[str]) -> Statement:
-    sql = f"SELECT call_id FROM maintenance_claim WHERE lease IN ({marks(leases)})"
-    return Statement(sql, tuple(sorted(leases)))
+    """Of the shared holders just one, to show that there are any."""
+    sql = f"SELECT call_id, held_shared FROM maintenance_claim WHERE lease IN ({marks(leases)})"
+    one = f"SELECT * FROM ({sql} AND held_shared = TRUE LIMIT 1) s"
+    return Statement(f"{sql} AND held_shared = FALSE UNION ALL {one}", tuple(sorted(leases)) * 2)
 
 
 def pauses_query(session: Session) -> Statement:
@@ -105,15 +116,17 @@ def opening_queries(
 ) -> list[Statement]:
     """What any decision about this call reads first."""
     running = call.stage == Stage.RUNNING
+    logs = [start_log_query(lease) for lease in call.leases if config().rate_of(lease)]
     if not contended:
-        last = streaks_query([call.task]) if running else pauses_query(session)
-        return [claimants_query(call.lease_set), calls_query([call.id]), last]
+        last = [streaks_query([call.task])] if running else [pauses_query(session), *logs]
+        return [claimants_query(call.lease_set), calls_query([call.id]), *last]
     own = [] if running else [calls_query([call.id])]
     queries = [
         claims_query(call.lease_set),
         pauses_query(session),
         streaks_query([call.task]),
         *own,
+        *logs,
     ]
     if call.kind == Kind.INLINE or not session.batches:
         return queries
@@ -145,6 +158,7 @@ class Reader:
         self._session, self._locks, self._counter = session, locks, counter
         self._now = session.now()
         self.met_waiters = False
+        self._unshared: set[str] = set()
 
     def now(self) -> float:
         return self._now
@@ -165,10 +179,28 @@ class Reader:
     def claims(self, leases: Collection[str]) -> list[Call]:
         if self._locks.reach != Reach.LEASES:
             self._locks.take(leases, claims_query(leases))
-            return self.matching(claims_query(leases))
-        self._locks.take(leases, claimants_query(leases))
-        # Usually there is nobody, or just the caller, and planning the join costs more than this.
-        return self.calls({call_id for (call_id,) in self._session.rows(claimants_query(leases))})
+            calls = self.matching(claims_query(leases))
+            any_shared = any(call.shared and call.stage == Stage.RUNNING for call in calls)
+        else:
+            self._locks.take(leases, claimants_query(leases))
+            # Usually there is nobody, or just the caller, and planning the join costs more.
+            rows = self._session.rows(claimants_query(leases))
+            calls = self.calls({call_id for call_id, shared in rows if not shared})
+            any_shared = any(shared for _, shared in rows)
+        if not any_shared:
+            self._unshared.update(leases)
+        return calls
+
+    def shared_holders(self, lease: str, limit: int) -> list[Call]:
+        if lease in self._unshared:
+            return []
+        sql = f"SELECT {CALL_COLUMNS} FROM {CLAIMED_CALLS} WHERE q.lease = %s"
+        first = f"{sql} AND q.held_shared = TRUE ORDER BY q.call_id LIMIT {limit}"
+        return self.matching(Statement(first, (lease,)))
+
+    def start_log(self, lease: str) -> StartLog:
+        rows = self._session.rows(start_log_query(lease))
+        return start_log_from(rows[0]) if rows else StartLog()
 
     def twins(self, keys: Sequence[str]) -> list[Call]:
         return self.matching(twins_query(keys))

@@ -62,10 +62,12 @@ def write(session: Session, spec: Spec, now: float, *, succeeded: bool = False) 
 def spec_from(name: str, text: str) -> Spec:
     """It takes only the keys that it knows, since a newer release may have written more."""
     values = json.loads(text)
-    return Spec(name, options_from(text), tuple(values["leases"]), values["fixed"], values["app"])
+    leases, shared = tuple(values["leases"]), tuple(values.get("shared", ()))
+    return Spec(name, options_from(text), leases, values["fixed"], values["app"], shared)
 
 
 @lru_cache(maxsize=4096)
 def _stored(spec: Spec) -> str:
     options = json.loads(options_text(spec.options))
-    return json.dumps({**options, "leases": spec.leases, "fixed": spec.fixed, "app": spec.app})
+    leases = {"leases": spec.leases, "shared": spec.shared, "fixed": spec.fixed}
+    return json.dumps({**options, **leases, "app": spec.app})

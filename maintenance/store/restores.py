@@ -58,6 +58,7 @@ def quarantine(decision: Decision, reader: Reader, session: Session, *, sure: bo
     session.write(
         f"UPDATE maintenance_call SET stage = '{Stage.RESTORED}', backlog = NULL, "
         "position = NULL, job_backlog = NULL, share = NULL, "
+        "rated_leases = NULL, throttled_until = NULL, "
         "granted_until = NULL, asleep_until = NULL, reason = NULL, wake_at = NULL, wakes = 0, "
         f"due_at = expires_at WHERE {deferred}"
     )

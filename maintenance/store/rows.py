@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -11,8 +11,9 @@ from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
 from maintenance.rules.progress import Progress
+from maintenance.rules.rates import StartLog
 from maintenance.rules.records import Baseline, JobState, Shares, Streak
-from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage
+from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage, Throttled
 
 from .session import Row
 
@@ -56,7 +57,7 @@ _job, _origin, _nesting, _wait, _wake = (
     _picker(names)
     for names in (_JOB_FIELDS, Origin._fields, Nesting._fields, Wait._fields, Wake._fields)
 )
-_progress = _picker(Progress._fields)
+_progress, _rated_leases = _picker(Progress._fields), _picker(["rated_leases"])
 _own_values = attrgetter(*_OWN_FIELDS)
 _state_values = {stage: _picker(names) for stage, (_, names) in _STATES.items()}
 
@@ -65,7 +66,10 @@ def call_from(row: Row) -> Call:
     own = dict(zip(_OWN_FIELDS, row, strict=False))
     stage, wait, progress = own.pop("stage"), _wait(row), _progress(row)
     own["kind"], own["options"] = Kind(own["kind"]), options_from(own["options"])
-    own["lease_set"] = names_from(own["lease_set"])
+    own["lease_set"], own["shared"] = names_from(own["lease_set"]), names_from(own["shared"])
+    state = _STATES[stage][0](*_state_values[stage](row))
+    if isinstance(state, Throttled):
+        state = replace(state, rated_leases=names_from(*_rated_leases(row)))
     return Call(
         **own,
         job=Job(*_job(row)),
@@ -73,7 +77,7 @@ def call_from(row: Row) -> Call:
         nesting=Nesting(*map(names_from, _nesting(row))),
         wait=wait[0] and Wait(*wait),
         wake=Wake(*_wake(row)),
-        state=_STATES[stage][0](*_state_values[stage](row)),
+        state=state,
         progress=None if progress[0] is None else Progress(*progress),
     )
 
@@ -83,6 +87,7 @@ def call_row(call: Call) -> dict[str, object]:
     row = dict(zip(_OWN_FIELDS, _own_values(call), strict=True))
     row.update(kind=call.kind.value, stage=call.stage.value)
     row.update(options=options_text(call.options), lease_set=_names_text(call.lease_set))
+    row.update(shared=_names_text(call.shared))
     row.update(zip(_JOB_FIELDS, map(str, call.job), strict=True))
     row.update(zip(Origin._fields, call.origin, strict=True))
     row.update(zip(Nesting._fields, map(_names_text, call.nesting), strict=True))
@@ -104,6 +109,10 @@ def streak_from(row: Row) -> Streak:
 def streak_row(streak: Streak) -> dict[str, object]:
     row = {name: column_value(getattr(streak, name)) for name in _STREAK_FIELDS[1:]}
     return {"task_name": streak.task, **row}
+
+
+def start_log_from(row: Row) -> StartLog:
+    return StartLog(tuple(map(tuple, json.loads(row[0]))), row[1])
 
 
 def job_state_from(row: Row) -> JobState:

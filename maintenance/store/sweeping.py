@@ -1,6 +1,7 @@
 """The decisions that no call is there to make: timers, dead processes, revokes and deploys."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from math import inf
 from typing import NamedTuple
 
 from maintenance.celery import apps as celery_apps
@@ -8,7 +9,7 @@ from maintenance.rules import endings
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
 from maintenance.rules.options import options_text
-from maintenance.rules.records import StreakEnd
+from maintenance.rules.records import StreakEnd, reached
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 
@@ -27,17 +28,25 @@ _BATCHES_PER_PASS = 200
 class Due(NamedTuple):
     call_ids: list[str]
     steps: dict[str, bool]  # every periodic step that has a row, and whether it is due
+    next_in: float  # seconds until the earliest call's timer
+    served: bool = False  # this pass was the first to find some timer run out
 
 
 def sweep_calls() -> Due:
     """Expire, lapse, grant and wake. Returns what was due at the last look."""
-    due = _find_due()
+    due, served = _find_due(), False
+
+    def serve(decision: Decision, calls: list[Call]) -> None:
+        nonlocal served
+        served = served or any(reached(call.due_at, decision.now) for call in calls)
+        _visit(decision, calls)
+
     for _ in range(_BATCHES_PER_PASS):
         if not due.call_ids:
             break
-        in_batches(due.call_ids, _visit)
+        in_batches(due.call_ids, serve)
         due = _find_due()
-    return due
+    return due._replace(served=served)
 
 
 def in_batches(call_ids: Sequence[str], event: Callable[[Decision, list[Call]], object]) -> None:
@@ -84,7 +93,7 @@ def end_dead_holds(worker: str, pids: Collection[int]) -> None:
 
 
 def apply_deploy(specs: Iterable[Spec]) -> None:
-    """Give parked calls this process's options, and look at every queue with its `SLOTS`."""
+    """Give parked calls this process's options, and look at every queue with its settings."""
     current = {spec.name: options_text(spec.options) for spec in specs}
     parked = f"stage IN ({UNSTARTED_STAGES}) AND kind <> '{Kind.INLINE}'"
     sql = f"SELECT DISTINCT task, options FROM maintenance_call WHERE {parked}"
@@ -100,7 +109,8 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
         decide(event)
     # Here and now: a worker of the previous deploy would look with the old setting.
     one_of_each = "SELECT MIN(id) FROM maintenance_call WHERE backlog IS NOT NULL GROUP BY backlog"
-    in_batches(ids_where(f"stage = '{Stage.READY}' OR id IN ({one_of_each})"), _visit)
+    queueing = f"stage IN ('{Stage.READY}', '{Stage.THROTTLED}')"
+    in_batches(ids_where(f"{queueing} OR id IN ({one_of_each})"), _visit)
 
 
 def win_step(name: str, every: float) -> bool:
@@ -133,17 +143,18 @@ def _find_due() -> Due:
         now = f"(SELECT {session.dialect.clock})"
         ours = f"app IN ({marks(apps)})" if apps else "1 = 0"
         rows = session.select(
-            "SELECT id, -1 FROM (SELECT id FROM maintenance_call "
+            "SELECT 'call', id, 0 FROM (SELECT id FROM maintenance_call "
             f"WHERE due_at <= {now} ORDER BY due_at LIMIT {BATCH}) timers "
-            "UNION SELECT id, -1 FROM (SELECT id FROM maintenance_call "
+            "UNION SELECT 'call', id, 0 FROM (SELECT id FROM maintenance_call "
             f"WHERE wake_at <= {now} AND {ours} ORDER BY wake_at LIMIT {BATCH}) outbox "
-            f"UNION SELECT name, CASE WHEN due_at <= {now} THEN 1 ELSE 0 END "
-            "FROM maintenance_periodicstep",
+            f"UNION SELECT 'step', name, due_at - {now} FROM maintenance_periodicstep "
+            f"UNION SELECT 'next', '', MIN(due_at) - {now} FROM maintenance_call",
             *apps,
         )
         return Due(
-            [name for name, flag in rows if flag < 0],
-            {name: bool(flag) for name, flag in rows if flag >= 0},
+            [name for kind, name, _ in rows if kind == "call"],
+            {name: wait <= 0 for kind, name, wait in rows if kind == "step"},
+            next((wait for kind, _, wait in rows if kind == "next" and wait is not None), inf),
         )
 
     return database.main.run(read)

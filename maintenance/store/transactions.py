@@ -126,7 +126,7 @@ def _attempt(
             reader = Reader(session, locks, counter)
             outcome = settling.decide(
                 lambda decision: event(Transaction(decision, reader, session)),
-                *(reader, config().slots_of, celery_apps.is_loaded),
+                *(reader, config().slots_of, celery_apps.is_loaded, config().rate_of),
             )
             if _involves_waiting(outcome):
                 locks.need_queue()

@@ -6,7 +6,6 @@ from maintenance.rules.calls import Call
 from maintenance.rules.decision import CallChange, Changes
 from maintenance.rules.limits import storable
 from maintenance.rules.records import Streak
-from maintenance.rules.stages import CLAIMING
 from maintenance.values import model_datetime
 
 from .rows import call_row, column_value, job_state_row, streak_row
@@ -20,6 +19,9 @@ def save(session: Session, changes: Changes) -> None:
     _save_claims(session, changes.calls)
     if changes.streaks:
         _save_streaks(session, changes.streaks)
+    for lease, (entries, until) in changes.start_logs.items():
+        row = {"lease": lease, "entries": column_value(entries), "matters_until": until}
+        session.upsert("maintenance_startlog", "lease", [row], ["entries", "matters_until"])
     _save_job_states(session, changes)
     _save_history(session, changes)
 
@@ -48,20 +50,26 @@ def _save_calls(session: Session, changes: list[CallChange]) -> None:
 
 
 def _save_claims(session: Session, changes: list[CallChange]) -> None:
-    def claims(calls: Iterable[Call | None]) -> dict[str, tuple[str, ...]]:
-        return {c.id: c.leases for c in calls if c and c.stage in CLAIMING and c.leases}
+    def claims(calls: Iterable[Call | None]) -> dict[str, tuple[tuple[str, bool], ...]]:
+        listed = (call for call in calls if call and call.claimed)
+        return {c.id: tuple((lease, c.holds_shared(lease)) for lease in c.claimed) for c in listed}
 
     before, after = claims(old for old, _ in changes), claims(new for _, new in changes)
     if gone := dict(before.items() - after.items()):
-        leases = {lease for names in gone.values() for lease in names}
+        leases = {lease for listed in gone.values() for lease, _ in listed}
         session.write(
             "DELETE FROM maintenance_claim "
-            f"WHERE lease IN ({marks(leases)}) AND call_id IN ({marks(gone)})",
+            f"WHERE lease IN ({marks(leases)}) AND held_shared IN (FALSE, TRUE) "
+            f"AND call_id IN ({marks(gone)})",
             *leases,
             *gone,
         )
     new = after.items() - before.items()
-    rows = [{"lease": lease, "call_id": call_id} for call_id, names in new for lease in names]
+    rows = [
+        {"lease": lease, "held_shared": shared, "call_id": call_id}
+        for call_id, listed in new
+        for lease, shared in listed
+    ]
     session.insert("maintenance_claim", rows)
 
 
@@ -101,6 +109,7 @@ def _save_history(session: Session, changes: Changes) -> None:
             "task": call.task,
             "lease": lease,
             "is_first": position == 0,
+            "shared": lease in call.shared,
             "call_id": call.id,
             "task_id": call.origin.task_id,
             "twin": call.origin.twin,

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from math import inf
 from typing import Any
 
 from django.db import connections
@@ -24,6 +25,7 @@ logger = logging.getLogger("maintenance")
 _TICK_SECONDS = 0.2
 _SWEEP_SECONDS = 1.0
 _FORK_WAIT_SECONDS = 2.0
+_LEAST_LAG_SECONDS = 0.002
 
 
 class Sweeper:
@@ -34,7 +36,7 @@ class Sweeper:
         self._deployed: list[Spec] | None = specs
         self._unguarded_tasks = unguarded
         self._revoked: set[str] = set()
-        self._sweep_at = 0.0
+        self._sweep_at, self._timer_at, self._lag = 0.0, inf, 0.0
         self._due_steps: dict[str, bool] | None = None
         self._complaint = ""
         self._stop = threading.Event()
@@ -84,7 +86,8 @@ class Sweeper:
         while not self._stop.is_set():
             with self._busy[name]:
                 self._attempt(self._steps[name])
-            self._stop.wait(_TICK_SECONDS)
+            until_sweep = self._sweep_at - time.monotonic() if name == "sweeper" else inf
+            self._stop.wait(min(_TICK_SECONDS, until_sweep))
         if name == "sweeper":  # revokes die with the worker's memory
             self._attempt(self._follow_the_worker)
 
@@ -105,15 +108,23 @@ class Sweeper:
     def _sweep(self) -> None:
         self._follow_the_worker()
         if time.monotonic() >= self._sweep_at:
-            self._sweep_at = time.monotonic() + _SWEEP_SECONDS - _TICK_SECONDS / 2
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
             if self._deployed is not None:
                 registry.register(self._deployed)
                 guarded = [spec.name for spec in self._deployed]
                 registry.register_unguarded(self._unguarded_tasks, guarded)
                 sweeping.apply_deploy(self._deployed)
                 self._deployed = None
-            self._due_steps = sweeping.sweep_calls().steps
-            self._complaint = ""
+            due = sweeping.sweep_calls()
+            self._due_steps, self._complaint = due.steps, ""
+            self._await_next_timer(due)
+
+    def _await_next_timer(self, due: sweeping.Due) -> None:
+        """One sweeper serves timers on the dot, as rates need. Those that it beats fall back."""
+        beaten = self._timer_at <= time.monotonic() and not due.served
+        self._lag = min(2 * self._lag + _LEAST_LAG_SECONDS, _SWEEP_SECONDS) if beaten else 0
+        self._timer_at = time.monotonic() + due.next_in
+        self._sweep_at = min(self._sweep_at, self._timer_at + self._lag)
 
     def _follow_the_worker(self) -> None:
         if dead := self._processes.dead_children():

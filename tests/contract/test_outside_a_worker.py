@@ -9,6 +9,7 @@ from maintenance import Defer, Deferred, current_hold, hold
 from maintenance.celery.guard import guard_of
 from maintenance.models import Call, Run
 from maintenance.rules.arrivals import Arrival
+from maintenance.rules.leases import Leases
 from maintenance.runtime.inline import inline_call, this_process
 from maintenance.runtime.nesting import environment
 from maintenance.store import holds
@@ -134,7 +135,7 @@ def test_giving_up_frees_the_place_and_keeps_the_streak(stage):
 def test_a_waiter_that_dies_frees_its_place(stage):
     stage.start(stage.task("sync", lease="a"))
     spec = guard_of(stage.task("deploy")).spec
-    call = inline_call(spec, ("a", "b"))
+    call = inline_call(spec, Leases(("a", "b")))
     holds.arrive(Arrival(call=call, process=this_process(), patience=5), spec)
     small = stage.call(stage.task("small", lease="b"))
     assert small.state == "DEFERRED"

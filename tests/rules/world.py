@@ -14,9 +14,10 @@ from maintenance.rules.stages import New, Stage
 
 
 class World:
-    def __init__(self, slots=None):
+    def __init__(self, slots=None, rates=None):
         self.memory = Memory(1_000_000.0)
         self.slots = lambda lease: (slots or {}).get(lease, 1)
+        self.rates = (rates or {}).get
         self.wakes = []  # sent and not yet delivered: (call, time sent)
         self.dropped = {}  # why, by call id
         self.starts, self.runs = [], []
@@ -30,7 +31,9 @@ class World:
         return [call for call in self.memory.stored.values() if call.stage in stages]
 
     def decide(self, work):
-        value, changes, effects = settling.decide(work, self.memory, self.slots, lambda app: True)
+        value, changes, effects = settling.decide(
+            work, self.memory, self.slots, lambda app: True, self.rates
+        )
         self.memory.commit(changes)
         self.runs += changes.runs
         for call in effects.outbox:
@@ -53,6 +56,7 @@ class World:
         queue="",
         key=None,
         priority=0,
+        shared=(),
     ):
         number = next(self._ids)
         twin = f"{task}{sorted(leases)}{key}{queue}" if tick else ""
@@ -64,6 +68,7 @@ class World:
             lease_set=tuple(sorted(leases)),
             token="",
             job=jobs.keyed(task, key) if key else jobs.of_leases(task, tuple(sorted(leases))),
+            shared=tuple(sorted(set(shared) & set(leases))),
             origin=Origin(task_id=f"id{number}", queue=queue, twin=twin, priority=priority),
             expires_at=expires_in and self.now + expires_in,
         )
