@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from maintenance.rules import endings
 from maintenance.rules.calls import Kind
 from maintenance.rules.queue import hindrance, successor
+from maintenance.rules.rates import Rate
 from maintenance.rules.records import Block, Result, Scope, StreakEnd
 from maintenance.rules.stages import WAITING, Stage
 
@@ -21,6 +22,10 @@ TASKS = {"sync": 10, "summary": 60, "backup": 600}
 
 lease_sets = st.sets(st.sampled_from(LEASES), min_size=1)
 slot_counts = st.fixed_dictionaries(dict.fromkeys(LEASES, st.integers(1, 3)))
+shared_sets = st.sets(st.sampled_from(LEASES))
+some_rates = st.dictionaries(
+    st.sampled_from(LEASES), st.builds(Rate, st.integers(1, 4), st.sampled_from([1, 10]))
+)
 picks = st.integers(0, 99)
 
 
@@ -29,13 +34,14 @@ def pick(calls, number):
 
 
 class Anything(RuleBasedStateMachine):
-    @initialize(slots=slot_counts)
-    def begin(self, slots):
-        self.world, self.sent = World(slots), []
+    @initialize(slots=slot_counts, rates=some_rates)
+    def begin(self, slots, rates):
+        self.world, self.sent = World(slots, rates), []
 
     @rule(
         task=st.sampled_from(sorted(TASKS)),
         leases=lease_sets,
+        shared=shared_sets,
         tick=st.booleans(),
         expires_in=st.sampled_from([None, None, 3, 40]),
         queue=st.sampled_from(["default", "default", "slow"]),
@@ -91,9 +97,11 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def no_lease_has_more_holders_than_slots(self):
-        taken = self.world.in_stage(Stage.RUNNING, Stage.GRANTED)
-        for lease, holders in Counter(name for call in taken for name in call.leases).items():
-            assert holders <= self.world.slots(lease)
+        self.world.check_exclusion(self.world.in_stage(Stage.RUNNING, Stage.GRANTED))
+
+    @invariant()
+    def no_period_has_more_starts_than_its_rate(self):
+        self.world.check_rates()
 
     @invariant()
     def fences_grow(self):
@@ -116,16 +124,22 @@ class Anything(RuleBasedStateMachine):
             if not call.hold_expired(world.now)
         ]
         dead_routes = {(call.task, call.origin.queue) for call in world.in_stage(Stage.LAPSED)}
+        spent = {call.claimed[-1] for call in world.in_stage(Stage.THROTTLED)}
         eligible = [
             call
             for call in world.in_stage(Stage.READY, Stage.BACKLOG, Stage.BEHIND)
             if not hindrance(call, world.memory.pauses(), world.now)
             and (call.stage == Stage.READY or (call.task, call.origin.queue) not in dead_routes)
+            and (call.stage == Stage.READY or not any(map(world.rates, call.leases)) or not spent)
         ]
         assert busy or not eligible
         reserving = [call for call in eligible if len(call.leases) > 1]
-        for (lease,) in {call.leases for call in eligible if len(call.leases) == 1}:
-            assert sum(lease in call.leases for call in busy + reserving) >= world.slots(lease)
+        for call in (call for call in eligible if len(call.leases) == 1):
+            (lease,) = call.leases
+            ahead = [other for other in busy + reserving if lease in other.leases]
+            kinds = {lease in other.shared for other in busy + eligible if lease in other.leases}
+            taking_turns = ahead and len(kinds) == 2
+            assert taking_turns or (not call.shared and len(ahead) >= world.slots(lease))
 
     def teardown(self):
         """Once the faults stop, every call has run to its end or been dropped for a reason."""
@@ -158,6 +172,7 @@ rivals = st.lists(
     st.fixed_dictionaries(
         {
             "leases": lease_sets,
+            "shared": shared_sets,
             "max_wait": st.integers(1, 120),
             "hold": st.integers(1, 20),
             "backlog": st.integers(1, 8),
@@ -175,11 +190,12 @@ rivals = st.lists(
     rivals=rivals,
     slots=slot_counts,
     leases=lease_sets,
+    shared=shared_sets,
     max_wait=st.integers(1, 120),
     arrives_after=st.integers(0, 60),
 )
 def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
-    rivals, slots, leases, max_wait, arrives_after
+    rivals, slots, leases, shared, max_wait, arrives_after
 ):
     world = World(slots)
     by_name = {f"rival{n}": rival for n, rival in enumerate(rivals)}
@@ -189,7 +205,9 @@ def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
     def send(name):
         rival = by_name[name]
         key = f"job{next(numbers) % rival['jobs']}"
-        world.send(name, rival["leases"], max_wait=rival["max_wait"], key=key)
+        world.send(
+            name, rival["leases"], max_wait=rival["max_wait"], key=key, shared=rival["shared"]
+        )
 
     def one_second():
         world.advance(1)
@@ -212,7 +230,7 @@ def test_the_wait_is_bounded_behind_rivals_that_never_let_up(
     holds = [rival["hold"] for rival in rivals]
     head_start = max(0, max_wait - min(rival["max_wait"] for rival in rivals))
     bound = head_start + sum(holds) + max(holds)
-    world.send("backup", leases, max_wait=max_wait)
+    world.send("backup", leases, max_wait=max_wait, shared=shared)
     for _ in range(bound):
         one_second()
     assert "backup" in [call.task for call in world.starts]
@@ -224,7 +242,9 @@ def test_a_run_steps_aside_exactly_when_it_would_not_get_straight_back_in(rivals
     world = World(slots)
     world.send("long", ["a"], max_wait=max_wait)
     for number, rival in enumerate(rivals):
-        world.send(f"rival{number}", rival["leases"], max_wait=rival["max_wait"])
+        world.send(
+            f"rival{number}", rival["leases"], max_wait=rival["max_wait"], shared=rival["shared"]
+        )
     world.advance(1)
     (holder,) = [call for call in world.in_stage(Stage.RUNNING) if call.task == "long"]
 

@@ -8,6 +8,7 @@ import pytest
 
 from maintenance.rules import endings, ticks
 from maintenance.rules.calls import Kind
+from maintenance.rules.rates import Rate
 from maintenance.rules.records import RELEASED, Block, Result, Scope, StreakEnd
 from maintenance.rules.stages import CLAIMING, WAITING, Stage
 
@@ -19,7 +20,10 @@ class Story(World):
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        super().__init__({"a": self.random.randint(1, 3)})
+        rates = {"a": Rate(2, 5), "b": Rate(1, 30), "t0": Rate(1, 20), "t1": Rate(3, 2)}
+        rated = self.random.sample(sorted(rates), self.random.choice([0, 0, 1, 4]))
+        super().__init__({"a": self.random.randint(1, 3)}, {x: rates[x] for x in rated})
+        self.sharing = self.random.choice([0, 0.5, 0.9])
         self.tenants = self.random.choice([1, 3, 20])
         self.sent, self.dead = [], set()
 
@@ -50,6 +54,7 @@ class Story(World):
             ttl=100,
             expires_in=choose([None, None, 3, 20]),
             priority=choose([0, 0, -1]),
+            shared=[x for x in ("a", "b") if self.random.random() < self.sharing],
         )
         self.sent.append(call)
 
@@ -103,18 +108,19 @@ class Story(World):
             waiting = sum(call.task == task and call.in_streak for call in calls)
             assert waiting == (streak.waiting if streak else 0)
         assert all(call.wait for call in self.in_stage(Stage.BEHIND, Stage.BACKLOG))
-        held = Counter(lease for call in self.living() for lease in call.leases)
-        assert all(count <= self.slots(lease) for lease, count in held.items())
+        self.check_exclusion(self.living())
 
     def drain(self):
         for seconds in (1, 10, 110, 400, 2000, 4000, 4000):
             self.let_pass(seconds)
             self.do_look()
             self.advance(0)
-            while self.wakes or self.living():
+            while self.wakes or self.living() or self.in_stage(Stage.THROTTLED):
                 self.deliver_all()
                 for call in self.living():
                     self.finish(call)
+                if not self.wakes and self.in_stage(Stage.THROTTLED):
+                    self.advance(2)
 
 
 USUAL = [Story.do_send] * 4 + [Story.do_deliver, Story.do_end, Story.do_wait] * 2
@@ -131,6 +137,7 @@ def test_no_call_is_stranded(first_seed):
             story.random.choice(steps)(story)
             story.check()
         story.drain()
+        story.check_rates()
 
         left = set(story.memory.stored) - {call.id for call in story.in_stage(Stage.EXPIRED)}
         assert left == {call.id for call in story.in_stage(*CLAIMING) if call.token in story.dead}

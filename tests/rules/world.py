@@ -1,5 +1,6 @@
 """The rules on a store kept in memory, with a clock that moves only when told to."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
@@ -29,6 +30,19 @@ class World:
 
     def in_stage(self, *stages):
         return [call for call in self.memory.stored.values() if call.stage in stages]
+
+    def check_exclusion(self, calls):
+        """No lease has more plain holders than slots, or one beside a shared holder."""
+        plain = Counter(lease for call in calls for lease in call.plain_leases)
+        assert all(holders <= self.slots(lease) for lease, holders in plain.items())
+        assert not plain.keys() & {lease for call in calls for lease in call.shared}
+
+    def check_rates(self):
+        for lease in {lease for call in self.starts for lease in call.leases}:
+            if rate := self.rates(lease):
+                times = [call.hold.started_at for call in self.starts if lease in call.leases]
+                later = times[rate.starts :]
+                assert all(a + rate.seconds <= b for a, b in zip(times, later, strict=False))
 
     def decide(self, work):
         value, changes, effects = settling.decide(
@@ -92,7 +106,7 @@ class World:
 
     def pause(self, scope, name, seconds):
         self.memory.all_pauses.append(Pause(scope, name, self.now, self.now + seconds))
-        for call in self.in_stage(Stage.READY, Stage.GRANTED):
+        for call in self.in_stage(Stage.READY, Stage.THROTTLED, Stage.GRANTED):
             self.memory.put(replace(call, due_at=self.now))
         self.advance(0)
 
