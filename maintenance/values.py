@@ -1,6 +1,7 @@
 """Times and errors, between what users see and what the rules count in."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 from django.conf import settings
 from django.utils import timezone
@@ -8,6 +9,15 @@ from django.utils import timezone
 
 def utc(moment: float) -> datetime:
     return datetime.fromtimestamp(moment, UTC)
+
+
+def iso(moment: float | None) -> str | None:
+    return None if moment is None else utc(moment).isoformat()
+
+
+def present(**fields: object) -> dict[str, Any]:
+    """For JSON, which leaves out what does not apply or is not known."""
+    return {name: value for name, value in fields.items() if value not in (None, "")}
 
 
 def model_datetime(moment: float) -> datetime:

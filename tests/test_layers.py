@@ -11,8 +11,8 @@ PACKAGE = Path(__file__).parents[1] / "maintenance"
 INNERMOST_FIRST = [
     "rules", "values", "wording", "times", "signals", "outcomes", "exceptions", "conf", "models",
     "celery.internals", "celery.apps", "celery.endings", "store", "background", "runtime", "celery",
-    "beat", "status", "operations", "alerts", "sweeper", "links", "templatetags", "admin",
-    "metrics", "commands", "management", "checks", "testing", "migrations", "apps",
+    "beat", "status", "forecast", "operations", "alerts", "sweeper", "links", "templatetags",
+    "admin", "metrics", "commands", "management", "checks", "testing", "migrations", "apps",
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path

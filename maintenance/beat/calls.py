@@ -53,6 +53,10 @@ class ScheduledCalls:
             leases = guard.leases(args, kwargs).names
         return job and ScheduledJob(job, leases)
 
+    def expiry_of(self, schedule: Schedule) -> float | None:
+        """The seconds after which each of its ticks expires, if they do."""
+        return self._rows.get(schedule.id, {}).get("expire_seconds") or None
+
 
 def unguarded_tasks() -> set[str]:
     """The tasks that this process or a worker has, with no guard. Their ticks are never seen."""

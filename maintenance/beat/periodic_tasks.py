@@ -117,9 +117,8 @@ def sent_by(schedules: Collection[Schedule]) -> dict[int, dict[str, Any]]:
         return {}
     # A range, because a list of ids could pass SQLite's limit on parameters.
     rows = _rows().filter(pk__range=(min(ids), max(ids)), task__in={s.task for s in schedules})
-    return {
-        row["id"]: row for row in rows.values("id", "task", "args", "kwargs", "headers", *_ROUTING)
-    }
+    columns = ("id", "task", "args", "kwargs", "headers", "expire_seconds", *_ROUTING)
+    return {row["id"]: row for row in rows.values(*columns)}
 
 
 def arguments_in(row: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:

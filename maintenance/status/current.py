@@ -23,7 +23,7 @@ from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import RANK, Facts, Finding, State, findings
 from maintenance.store import database, snapshot
-from maintenance.values import first_line, utc
+from maintenance.values import first_line, iso, present
 
 from .lateness import add_due_times
 from .piled_ticks import add_splitting_headers
@@ -148,6 +148,7 @@ class Status:
     blocks: dict[str, Block | None]  # by call id: what stops each ready call
     error: str = ""
     refusal: str = ""  # why the database, though it can be read, would refuse writes
+    past_pauses: Sequence[Pause] = ()  # those that a present wait has lived through
 
     @property
     def sound(self) -> bool:
@@ -168,7 +169,7 @@ class Status:
     def as_json(self) -> dict[str, Any]:
         now = self.now or 0
         return {
-            **_present(now=_iso(self.now), error=self.error or self.refusal),
+            **present(now=iso(self.now), error=self.error or self.refusal),
             "tasks": [_task_json(task) for task in self.tasks],
             "leases": [_lease_json(lease, now) for lease in self.leases],
         }
@@ -197,7 +198,8 @@ def read_status() -> Status:
     verdicts = blocks(seen.claims, config().slots_of, in_force, seen.now)
     leases = _leases(seen, in_force, verdicts)
     tasks.sort(key=_worst_first)
-    return Status(seen.now, tasks, leases, in_force, verdicts, refusal=seen.refusal)
+    past = [pause for pause in seen.pauses if pause.ends_at <= seen.now]
+    return Status(seen.now, tasks, leases, in_force, verdicts, "", seen.refusal, past)
 
 
 def local_specs() -> tuple[list[Spec], dict[str, str]]:
@@ -268,16 +270,16 @@ def _lease_state(holders: list[Call], waiters: list[Call], pauses: list[Pause], 
 
 def _task_json(task: TaskStatus) -> dict[str, Any]:
     facts, streak = task.facts, task.facts.streak
-    return _present(
+    return present(
         task=task.name,
         state=str(task.state),
-        deferred_since=streak and _iso(streak.since),
-        deferred_at=streak and _iso(streak.latest),
+        deferred_since=streak and iso(streak.since),
+        deferred_at=streak and iso(streak.latest),
         count=streak and streak.count,
         reason=streak and streak.reason,
         blocked_by=streak and streak.blocked_by,
-        last_success_at=_iso(facts.last_success_at),
-        next_due_at=_iso(task.next_due_at),
+        last_success_at=iso(facts.last_success_at),
+        next_due_at=iso(task.next_due_at),
         waiting_calls=sum(wait.calls for wait in facts.waits) or None,
         expired_ticks=sum(wait.expired_ticks for wait in facts.waits) or None,
         max_wait=facts.spec.options.max_wait,
@@ -287,7 +289,7 @@ def _task_json(task: TaskStatus) -> dict[str, Any]:
 
 
 def _job_json(task: TaskStatus, finding: Finding) -> dict[str, Any]:
-    return _present(
+    return present(
         job=task.job_name(finding),
         job_id=task.job_of(finding).id,
         state=str(finding.state),
@@ -299,17 +301,17 @@ def _job_json(task: TaskStatus, finding: Finding) -> dict[str, Any]:
 
 def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
     holders = [
-        _present(
+        present(
             task=call.task,
             job=call.job.name,
             task_id=call.origin.task_id,
             fence=call.hold.fence,
             host=call.hold.host,
             pid=call.hold.pid,
-            started_at=_iso(call.hold.started_at),
-            expires_at=_iso(call.hold.held_until),
+            started_at=iso(call.hold.started_at),
+            expires_at=iso(call.hold.held_until),
             expired=call.hold_expired(now),
-            checkpoint_at=_iso(call.hold.checkpoint_at),
+            checkpoint_at=iso(call.hold.checkpoint_at),
             id=call.public_id,
             progress=progress_json(call),
             cancelled=bool(call.hold.cancelled) or None,
@@ -317,29 +319,21 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
         for call in lease.holders
     ]
     waiters = [
-        _present(
+        present(
             task=call.task,
             job=call.job.name,
             stage=str(call.stage),
-            deadline=_iso(call.deadline),
+            deadline=iso(call.deadline),
             progress=progress_json(call),
         )
         for call in lease.waiters
     ]
-    return _present(
+    return present(
         lease=lease.name,
         state=lease.state,
         slots=lease.slots,
         holders=holders,
         waiters=waiters,
         waiting_calls=lease.waiting,
-        paused_until=_iso(max((pause.ends_at for pause in lease.pauses), default=None)),
+        paused_until=iso(max((pause.ends_at for pause in lease.pauses), default=None)),
     )
-
-
-def _iso(moment: float | None) -> str | None:
-    return None if moment is None else utc(moment).isoformat()
-
-
-def _present(**fields: object) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value not in (None, "")}

@@ -7,7 +7,7 @@ from maintenance.rules.records import JobState
 from maintenance.rules.stages import Stage
 
 from . import database
-from .rows import CALL_COLUMNS, UNSTARTED_STAGES, call_from
+from .rows import CALL_COLUMNS, CLAIMING_STAGES, UNSTARTED_STAGES, WAITING_STAGES, call_from
 from .session import marks
 
 #: The place of an expired tick is no call.
@@ -24,6 +24,18 @@ def parked(task: str, job_ids: Collection[str] | None, start: int, count: int) -
     """Oldest first. With no `job_ids`, those of every job."""
     order = f"ORDER BY c.arrived_at, c.id LIMIT {count:d} OFFSET {start:d}"
     return _where(f"{_of_jobs(job_ids)} {order}", task, *job_ids or ())
+
+
+def further_back(tasks: Collection[str], limit: int) -> list[Call]:
+    """The waiting calls that claim no lease yet, as far as possible those that go first."""
+    if not tasks:
+        return []
+    first = (
+        f"SELECT id FROM maintenance_call WHERE task IN ({marks(tasks)}) "
+        f"AND stage IN ({WAITING_STAGES}) AND stage NOT IN ({CLAIMING_STAGES}) "
+        f"ORDER BY stage = '{Stage.BEHIND}', position, sequence LIMIT {limit:d}"
+    )
+    return _where(f"c.id IN (SELECT id FROM ({first}) soonest)", *tasks)
 
 
 def count_parked(task: str, job_ids: Collection[str] | None) -> int:

@@ -72,7 +72,7 @@ def test_no_command_page_or_scrape_writes(stage, admin_client):
     stage.pass_time(DAY, sweep=False)
     before = every_row()
 
-    for command in ("status", "status --format json", "why stale", "check", "report"):
+    for command in ("status", "status --format json", "why stale", "check", "report", "forecast"):
         done = maintenance(*command.split())
         assert (bool(done.out), done.error) == (True, "")
     addresses = [

@@ -15,6 +15,7 @@ from django.db import Error
 from maintenance.commands.base import INTERRUPTED, Subcommand
 from maintenance.commands.cancel import Cancel
 from maintenance.commands.check import Check
+from maintenance.commands.forecast import ShowForecast
 from maintenance.commands.forget import Forget
 from maintenance.commands.parked import ShowParked
 from maintenance.commands.pausing import PauseWork, ResumeWork
@@ -32,8 +33,8 @@ from maintenance.values import first_line
 _SUBCOMMANDS = {
     subcommand.name: subcommand
     for subcommand in (
-        ShowStatus, Why, Check, ShowReport, ShowParked, PauseWork, ResumeWork, Cancel, Release,
-        Forget, Requeue, RestoredCalls, Sweep, Run,
+        ShowStatus, Why, Check, ShowReport, ShowForecast, ShowParked, PauseWork, ResumeWork, Cancel,
+        Release, Forget, Requeue, RestoredCalls, Sweep, Run,
     )
 }  # fmt: skip
 _BROKEN_PIPE = 141

@@ -1,0 +1,1 @@
+"""What is expected to happen: the present, played forward through the rules. It only reads."""

@@ -1,0 +1,84 @@
+"""How long calls take, from how long their jobs' recent calls took."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from statistics import fmean
+
+from maintenance.rules.calls import Call
+from maintenance.rules.records import Result
+from maintenance.rules.stages import Stage
+from maintenance.store import recent_runs
+from maintenance.store.recent_runs import EarlierHold, LastHold
+
+from .scenario import Doubt, Pace, job_label
+
+#: A run that has taken this many times its job's longest tells that history no longer applies.
+_OUTLASTED = 2
+
+
+class History:
+    """The recent calls of the jobs that these calls belong to."""
+
+    def __init__(self, calls: Collection[Call], depth: int) -> None:
+        self._options = {call.job.id: call.options for call in calls}
+        jobs = defaultdict[str, set[str]](set)
+        for call in calls:
+            jobs[call.task].add(call.job.id)
+        self._ended = {job: _telling(own) for job, own in recent_runs.ended(jobs, depth).items()}
+        resumed = [last.call_id for own in self._ended.values() for last in own if last.waited]
+        self._earlier = defaultdict[tuple[str, float], list[EarlierHold]](list)
+        for hold in recent_runs.earlier_holds([*resumed, *(c.id for c in calls if c.yielded)]):
+            self._earlier[hold.call_id, hold.arrived_at].append(hold)
+
+    def paces(self) -> dict[str, Pace]:
+        return {job: Pace(fmean(self._works(job)), self._yields_after(job)) for job in self._ended}
+
+    def succeeded_at(self, job: str) -> float | None:
+        """When its latest call that succeeded had arrived."""
+        latest = self._ended[job][0] if job in self._ended else None
+        return latest.arrived_at if latest and latest.result == Result.SUCCEEDED else None
+
+    def work_left(self, call: Call, now: float) -> float | Doubt | None:
+        """For a call that has begun. None if nothing is known of it or of its job."""
+        running = call.stage == Stage.RUNNING
+        # The rate of a call that has stepped aside includes the time that it was parked.
+        end = call.progress.expected_end if call.progress and not call.yielded else None
+        if running and end and end > now:
+            return end - now
+        if call.job.id not in self._ended:
+            return None
+        done = self._held(call.id, call.arrived_at) + (now - call.hold.started_at if running else 0)
+        works = self._works(call.job.id)
+        if longer := [work for work in works if work > done]:
+            return fmean(longer) - done
+        if done > _OUTLASTED * max(works):
+            return Doubt(now, f"{job_label(call)} has run far longer than it usually does")
+        return 0
+
+    def _held(self, call_id: str, arrived_at: float) -> float:
+        return sum(hold.seconds for hold in self._earlier.get((call_id, arrived_at), ()))
+
+    def _works(self, job: str) -> list[float]:
+        return [c.seconds + self._held(c.call_id, c.arrived_at) for c in self._ended[job]]
+
+    def _yields_after(self, job: str) -> float | None:
+        """Checkpoints leave no record, but how long each yield took to come does."""
+        time_slice = self._options[job].time_slice
+        yields = [
+            hold
+            for last in self._ended[job]
+            for hold in self._earlier.get((last.call_id, last.arrived_at), ())
+            if hold.result == Result.YIELDED
+        ]
+        # A shorter hold was ended by a pause or a shutdown, at a time that is not known.
+        delays = [
+            min(hold.seconds - time_slice, hold.rival_waited or hold.seconds)
+            for hold in yields
+            if hold.seconds >= time_slice
+        ]
+        return fmean(delays or [min(hold.seconds for hold in yields)]) if yields else None
+
+
+def _telling(calls: list[LastHold]) -> list[LastHold]:
+    """A failure usually comes early, so failures count only for a job that has nothing else."""
+    return [call for call in calls if call.result == Result.SUCCEEDED] or calls

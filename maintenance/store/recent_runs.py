@@ -1,0 +1,121 @@
+"""The latest runs of some jobs, for a forecast. It takes no lock, and reads only so far back."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from maintenance.rules.jobs import JobKind
+from maintenance.rules.records import JobState, Result
+
+from . import database
+from .rows import JOB_STATE_COLUMNS, job_state_from
+from .session import Row, Statement, marks
+
+T = TypeVar("T")
+CALLS_PER_JOB = 10
+#: SQLite joins at most 500 queries in one, and takes at most 32,766 parameters.
+_TASKS_AT_ONCE, _IDS_AT_ONCE = 100, 5000
+_DEEP_SEARCHES = 2
+_ENDED = f"'{Result.SUCCEEDED}', '{Result.FAILED}', '{Result.IGNORED}'"
+
+
+class LastHold(NamedTuple):
+    """The hold in which a call came to its end."""
+
+    job_id: str
+    call_id: str
+    arrived_at: float
+    ended_at: float
+    seconds: float
+    result: str
+    waited: bool  # as a call that had stepped aside always has
+
+
+class EarlierHold(NamedTuple):
+    """A hold after which its call was parked."""
+
+    call_id: str
+    arrived_at: float
+    seconds: float
+    result: str
+    rival_waited: float | None  # by its end, for the call that had the lease next
+
+
+def ended(jobs: Mapping[str, Collection[str]], depth: int) -> dict[str, list[LastHold]]:
+    """By job id, its latest calls, newest first. `jobs` are ids by task.
+
+    History has no index by job, so a rare job's runs lie among its task's others. The search for
+    those goes through `depth` runs in all.
+    """
+    found: dict[str, list[LastHold]] = {}
+    wanted = {task: list(ids) for task, ids in jobs.items()}
+    for search in range(1 + _DEEP_SEARCHES):
+        queries = [
+            _latest(task, ids, depth // len(wanted) if search else 2 * CALLS_PER_JOB * len(ids))
+            for task, ids in wanted.items()
+        ]
+        holds = defaultdict[str, list[LastHold]](list)
+        for hold in sorted(map(LastHold._make, _rows(queries)), key=lambda hold: -hold.ended_at):
+            holds[hold.job_id].append(hold)
+        found |= {job: own[:CALLS_PER_JOB] for job, own in holds.items()}
+        missing = {task: [job for job in ids if job not in found] for task, ids in wanted.items()}
+        # Searching again helps only where other jobs filled the last answer.
+        wanted = {t: ids for t, ids in missing.items() if ids and (not search or ids != wanted[t])}
+    return found
+
+
+def earlier_holds(call_ids: Sequence[str]) -> list[EarlierHold]:
+    following = (
+        "SELECT n.waiting_since FROM maintenance_run n WHERE n.lease = r.lease "
+        "AND n.ended_at > r.ended_at ORDER BY n.ended_at LIMIT 1"
+    )
+    rows = (
+        row
+        for ids in _batches(call_ids, _IDS_AT_ONCE)
+        for row in _select(
+            f"SELECT call_id, arrived_at, ended_at - started_at, result, ended_at - ({following}) "
+            f"FROM maintenance_run r WHERE call_id IN ({marks(ids)}) AND is_first "
+            f"AND result IN ('{Result.YIELDED}', '{Result.DEFERRED}')",
+            *ids,
+        )
+    )
+    return [EarlierHold._make((*row[:4], row[4] if (row[4] or 0) > 0 else None)) for row in rows]
+
+
+def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:
+    """The jobs that these tasks' schedules have sent, those seen last first."""
+    if not tasks:
+        return []
+    sql = (
+        f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task IN ({marks(tasks)}) "
+        f"AND kind = '{JobKind.SCHEDULED}' ORDER BY seen_at DESC LIMIT {limit:d}"
+    )
+    return list(map(job_state_from, _select(sql, *tasks)))
+
+
+def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:
+    runs = (
+        "SELECT job_id, call_id, arrived_at, ended_at, ended_at - started_at AS seconds, result, "
+        "waiting_since IS NOT NULL AS waited, is_first FROM maintenance_run WHERE task = %s "
+        f"ORDER BY ended_at DESC LIMIT {depth:d}"
+    )
+    return Statement(
+        f"SELECT {', '.join(LastHold._fields)} FROM ({runs}) runs WHERE is_first "
+        f"AND result IN ({_ENDED}) AND job_id IN ({marks(job_ids)}) "
+        f"ORDER BY ended_at DESC LIMIT {CALLS_PER_JOB * len(job_ids)}",
+        (task, *job_ids),
+    )
+
+
+def _rows(queries: Sequence[Statement]) -> Iterator[Row]:
+    for batch in _batches(queries, _TASKS_AT_ONCE):
+        sql = " UNION ALL ".join(f"SELECT * FROM ({query.sql}) latest" for query in batch)
+        yield from _select(sql, *(param for query in batch for param in query.params))
+
+
+def _select(sql: str, *params: object) -> list[Row]:
+    return database.status.run(lambda session: session.select(sql, *params))
+
+
+def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

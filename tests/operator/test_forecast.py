@@ -1,0 +1,222 @@
+"""`maintenance forecast`, on real history, queues and schedules."""
+
+import json
+
+import pytest
+
+from maintenance import current_hold
+from maintenance.beat import tracking
+from maintenance.commands import forecast as command
+from maintenance.models import Run
+from maintenance.store import write_access
+from tests.contract.stage import table_away
+
+from .command_tools import maintenance
+from .watched import go_to, moment
+
+pytest.importorskip("django_celery_beat")
+
+from .schedule_tools import DAY, HOUR, add, cron, disable, every
+
+pytestmark = pytest.mark.usefixtures("django_on_stage_time")
+
+
+@pytest.fixture(autouse=True)
+def _at_noon(stage):
+    go_to(stage, "2031-03-04T12:00Z")
+
+
+def taking(stage, name, seconds, **options):
+    def body(*args, **kwargs):
+        stage.pass_time(seconds, sweep=False)
+
+    return stage.task(name, body, **options)
+
+
+def scheduled(stage, task, timing, *args, name=None, **fields):
+    """Give the task a schedule, one tick of which has run."""
+    name = name or f"{task.name} schedule"
+    row = add(name, task=task.name, args=json.dumps(args), **timing, **fields)
+    tracking.reconcile()
+    stage.tick(task, *args, headers={"periodic_task_name": name})
+    return row
+
+
+def forecast(*arguments):
+    done = maintenance("forecast", "--format", "json", *arguments)
+    assert done.error == ""
+    data = json.loads(done.out)
+    data["jobs"] = {job.get("job", job["task"]): job for job in data["jobs"]}
+    return data
+
+
+def outlooks(*arguments):
+    return {name: job["outlook"] for name, job in forecast(*arguments)["jobs"].items()}
+
+
+def near(seconds):
+    return pytest.approx(seconds, abs=30)
+
+
+def test_it_tells_today_that_tonights_backup_will_starve(stage):
+    sync = scheduled(stage, taking(stage, "sync", 2 * HOUR), cron(0, 1), "s3cret")
+    scheduled(stage, taking(stage, "backup", 600, max_wait=900), cron(0, 2))
+
+    data = forecast()
+    backup = data["jobs"]["backup schedule"]
+    assert (backup["outlook"], backup["worst_wait"]) == ("starves", near(HOUR))
+    assert moment(backup["waits_from"]) == moment("2031-03-05T02:00Z")
+    assert backup["blame"] == {"sync [sync schedule]": near(HOUR)}
+    assert data["leases"][0]["load"] == pytest.approx(7800 / DAY, abs=0.001)
+    assert data["complete"]
+
+    done = maintenance("forecast", "--check")
+    assert done.code == 2
+    assert done.out.endswith("Expected to starve: backup [backup schedule].\n")
+    assert "s3cret" not in done.out + json.dumps(data)
+    assert maintenance("forecast").code == 0
+    assert maintenance("forecast", "--check", "--hours", "6").code == 0
+
+    disable(sync)
+    done = maintenance("forecast", "--check")
+    assert (done.code, "No job is expected to starve" in done.out) == (0, True)
+
+
+def test_an_overloaded_lease_fails_the_check_though_nobody_starves(stage, settings):
+    for name in "ab":
+        scheduled(stage, taking(stage, name, 2400, max_wait=DAY), every(1))
+    done = maintenance("forecast", "--check")
+    assert (done.code, done.out.splitlines()[-1]) == (2, "Overloaded: heavy.")
+    settings.MAINTENANCE = {"SLOTS": {"heavy": 2}}
+    assert maintenance("forecast", "--check").code == 0
+
+
+def test_a_job_with_no_history_is_named(stage):
+    task = taking(stage, "sync", 60)
+    scheduled(stage, task, every(1), 1, name="old")
+    add("new", task="sync", args="[2]", **every(1))
+    assert outlooks() == {"new": "no-history", "old": "unsure"}
+    done = maintenance("forecast", "--check")
+    assert "No history, so their holds are left out: sync [new]." in done.out
+    assert (done.code, done.out.endswith("the forecast is incomplete.\n")) == (0, True)
+
+
+def test_each_job_has_its_own_history_however_rarely_it_runs(stage):
+    task = stage.task("job", lambda seconds: stage.pass_time(seconds, sweep=False))
+    scheduled(stage, task, cron(0, 2), 3000, name="rare")
+    scheduled(stage, task, every(1), 100, name="frequent")
+    last = Run.objects.latest("ended_at")
+    fields = {k: v for k, v in vars(last).items() if k not in ("id", "_state")}
+    Run.objects.bulk_create(Run(**fields | {"call_id": f"{n}:0"}) for n in range(200))
+    holds = {name: job["usual_hold"] for name, job in forecast()["jobs"].items()}
+    assert holds == {"rare": near(3000), "frequent": near(100)}
+
+
+def test_a_scheduler_that_sends_a_tick_for_each_tenant(stage):
+    task = taking(stage, "sync", 600)
+    add("sync schedule", task="sync", **cron(0, 2))
+    for tenant in "abc":
+        stage.tick(task, headers={"_schema_name": tenant})
+    jobs = forecast()["jobs"]
+    assert sorted(jobs) == [f"sync schedule, _schema_name={tenant}" for tenant in "abc"]
+    assert [job["worst_wait"] for job in jobs.values()] == [near(1200), near(600), 0]
+
+
+def test_a_job_that_has_yielded_is_expected_to_yield_again(stage):
+    backup = taking(stage, "backup", 60, max_wait=900)
+
+    def sync():
+        hold = current_hold()
+        for step in range(hold.cursor or 0, 12):
+            if step == 5:
+                stage.tick(backup)
+            stage.pass_time(600, sweep=False)
+            hold.checkpoint(step + 1)
+
+    add("backup schedule", task="backup", **cron(0, 2))
+    scheduled(stage, stage.task("sync", sync, time_slice=0), cron(0, 1))
+    stage.work()
+    assert stage.runs == ["sync", "backup", "sync"]
+    jobs = forecast()["jobs"]
+    assert jobs["sync schedule"]["usual_hold"] == near(2 * HOUR)
+    assert jobs["backup schedule"]["worst_wait"] == near(600)
+
+
+def test_a_waiting_tick_is_replaced_by_the_next_and_keeps_its_wait(stage):
+    backup, sync = taking(stage, "backup", 600), stage.task("sync")
+    scheduled(stage, backup, every(1))
+    held = stage.start(sync)
+    stage.pass_time(5 * HOUR)
+    held.end()
+    stage.start(sync)
+    stage.tick(backup)
+    stage.pass_time(600)
+    backup = forecast()["jobs"]["backup schedule"]
+    assert (backup["worst_wait"], backup["blame"]) == (near(5 * HOUR), {"sync": near(17400)})
+
+
+def test_a_pause_that_has_ended_does_not_count_towards_starvation(stage):
+    backup = taking(stage, "backup", 1)
+    stage.call(backup)
+    maintenance("pause", "--task", "backup", "--for", "5h")
+    stage.call(backup)
+    stage.pass_time(5 * HOUR + 60, sweep=False)
+    job = forecast()["jobs"]["backup"]
+    assert (job["outlook"], job["worst_wait"]) == ("ok", near(60))
+
+
+def test_a_backlog_beyond_the_limit_is_still_seen_to_starve(stage, monkeypatch):
+    monkeypatch.setattr(command, "COMMAND", command.COMMAND._replace(parked_calls=3))
+    export = taking(stage, "export", 600)
+    stage.call(export)
+    maintenance("pause", "--task", "export", "--for", "1m")
+    for _ in range(12):
+        stage.call(export)
+    data = forecast()
+    job = data["jobs"]["export"]
+    assert (job["outlook"], job["at_least"]) == ("starves", True)
+    assert job["worst_wait"] == pytest.approx(11 * 600, rel=0.05)
+    assert "export has too many parked calls" in data["caveats"][0]
+
+
+@pytest.mark.parametrize(
+    ("limit", "words"), [({"effort": 20}, "only for the first"), ({"schedules": 1}, "1 schedule")]
+)
+def test_a_bounded_forecast_says_so_and_calls_nothing_healthy(stage, monkeypatch, limit, words):
+    monkeypatch.setattr(command, "COMMAND", command.COMMAND._replace(**limit))
+    for name in "ab":
+        scheduled(stage, taking(stage, name, 60), cron(0, "*"))
+    assert (set(outlooks().values()), forecast()["complete"]) == ({"unsure"}, False)
+    out = maintenance("forecast").out
+    assert (words in out, "No job is expected" in out) == (True, False)
+
+
+def test_a_schedule_that_it_cannot_see_is_named(stage):
+    stage.task("backup")
+    stage.app.conf.beat_schedule = {"nightly": {"task": "backup", "schedule": DAY}}
+    assert forecast()["caveats"] == ["Left out: a schedule of backup has no PeriodicTask."]
+
+
+@pytest.mark.parametrize("table", ["maintenance_call", "maintenance_run"])
+def test_an_unreadable_database_is_not_healthy(stage, table):
+    scheduled(stage, taking(stage, "backup", 60), every(1))
+    with table_away(table):
+        done = maintenance("forecast", "--check")
+    assert (done.code, done.out) == (3, "")
+
+
+def test_nor_is_one_that_refuses_writes(stage, monkeypatch):
+    monkeypatch.setattr(write_access, "refusal", lambda session: "the database is read-only")
+    assert maintenance("forecast", "--check").code == 3
+    assert not forecast()["complete"]
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("6", 21600), ("0.5", 1800), ("90m", 5400)])
+def test_hours(stage, text, seconds):
+    data = forecast("--hours", text)
+    assert moment(data["until"]) - moment(data["now"]) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "soon", "745"])
+def test_wrong_hours(stage, text):
+    assert "--hours" in maintenance("forecast", f"--hours={text}").error
