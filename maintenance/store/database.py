@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from django.db import DataError, Error, connections
+from django.db import DataError, Error, IntegrityError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
@@ -43,12 +43,12 @@ class Connection:
             if borrow or in_test_transaction():
                 return Session(django_connection()).do(work)
             with self._lock:
-                if self._session is not None:
-                    # A kept connection may have died while idle; that is worth a second try.
-                    with suppress(Error):
-                        return self._attempt(work)
+                # Worth a second try: a kept connection may have died while idle, and a duplicate
+                # key may be a row that another process has just written.
+                with suppress(IntegrityError if self._session is None else Error):
+                    return self._attempt(work)
                 return self._attempt(work)
-        except DataError as error:  # no outage: trying again would never help
+        except (DataError, IntegrityError) as error:  # no outage: trying again would never help
             raise ValueError(f"The lease database refuses a value: {first_line(error)}") from None
         except Error as error:
             raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
