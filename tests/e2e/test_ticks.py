@@ -84,6 +84,12 @@ def test_ticks_that_differ_only_in_a_header_all_run(site):
     assert sorted(run["tenant"] for run in runs_of_backup(site)) == tenants
 
 
+def arrivals_that_ran():
+    from maintenance.models import Run
+
+    return sorted(Run.objects.values_list("arrived_at", flat=True))
+
+
 def test_two_beats_with_min_interval_run_each_period_once(new_site):
     entry = {"task": "report", "schedule": 3}
     site = new_site(TASKS, settings={"CELERY_BEAT_SCHEDULE": {"report": entry}})
@@ -94,8 +100,8 @@ def test_two_beats_with_min_interval_run_each_period_once(new_site):
         lambda: all(beat.log.count("Sending due task report") >= 3 for beat in beats),
         "both beats to tick three times",
     )
-    site.wait_for_event("start", task="report", count=3)
+    site.wait_until(lambda: len(site.call(arrivals_that_ran)) >= 3, "three runs")
 
     # Whatever the phase between the beats, running both ticks makes a gap of 1.5 s or less.
-    starts = [run["at"] for run in site.witness.events("start", task="report")]
-    assert min(later - earlier for earlier, later in pairwise(starts)) > 1.6
+    gaps = [later - earlier for earlier, later in pairwise(site.call(arrivals_that_ran))]
+    assert min(gaps) >= 2.5

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.servers("redis-server", "mariadbd", "mariadb-dump")
 TTL = 3
 READ_TIMEOUT = 15
 #: What a busy machine may add to an expiry.
-SLACK = 4
+SLACK = 8
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """A private corner of a broker that other sites may be using too, and a result backend for it."""
 
+import subprocess
 import uuid
+from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import kombu
 import redis
 
 from project import filesystem_broker
+from tests.harness import environment
 
 COMPANION_SUFFIX = ".maintenance-wakes"
 
@@ -13,6 +17,22 @@ COMPANION_SUFFIX = ".maintenance-wakes"
 def new_broker(url, directory):
     kinds = {"amqp": RabbitMQBroker, "filesystem": FilesystemBroker, "redis": RedisBroker}
     return kinds[url.partition(":")[0]](url, directory)
+
+
+@contextmanager
+def virtual_host(write=".*", read=".*"):
+    """Give the URL of a new virtual host on the environment's RabbitMQ, with these permissions."""
+    server, host = urlsplit(environment.BROKER_URL), f"maintenance-{uuid.uuid4().hex}"
+
+    def control(*arguments):
+        subprocess.run(["rabbitmqctl", "--quiet", *arguments], check=True)
+
+    control("add_vhost", host)
+    try:
+        control("set_permissions", "--vhost", host, server.username, ".*", write, read)
+        yield server._replace(path=f"/{host}").geturl()
+    finally:
+        control("delete_vhost", host)
 
 
 class Broker:

@@ -181,7 +181,7 @@ def delete_row(self, row):
     (site_directory() / "gates" / row).touch()
 
 
-@guarded(acks_late=True, time_limit=1)
+@guarded(acks_late=True, time_limit=3)  # The limit also applies to parking it.
 def endless(self):
     record("start")
     wait_for_gate("never")

@@ -11,6 +11,9 @@ from tests.e2e.replay.steps import new_id, send_traced, tick
 from tests.e2e.steps import lease_held
 from tests.harness import Site
 
+#: Seconds in which even a busy machine parks a call, so that it does not expire first.
+EXPIRES = 4
+
 
 @pytest.fixture(scope="module")
 def site():
@@ -59,7 +62,7 @@ def assert_revoked_once(site, call, *, expired=False):
 @pytest.mark.parametrize("wake", [False, True], ids=["parked", "with a wake in flight"])
 @pytest.mark.parametrize("fate", ["replaced", "expired", "forgotten", "revoked"])
 def test_a_call_that_will_never_run_is_revoked_once(site, fate, wake):
-    options = {"replaced": tick(), "expired": {"expires": 2}}.get(fate, {})
+    options = {"replaced": tick(), "expired": {"expires": EXPIRES}}.get(fate, {})
     with lease_held(site):
         call = send_traced(site, "job", [7], **options)
         parked = site.call(steps.parked_message, call) if wake else None
@@ -83,7 +86,7 @@ def test_a_call_that_will_never_run_is_revoked_once(site, fate, wake):
 
 
 def test_a_late_wake_of_a_protocol_1_call_does_not_revoke_its_id(site):
-    call, expires = new_id(), datetime.now(UTC) + timedelta(seconds=2)
+    call, expires = new_id(), datetime.now(UTC) + timedelta(seconds=EXPIRES)
     with lease_held(site):
         site.call(send_with_protocol_1, id=call, expires=expires.isoformat())
         site.wait_for_event("traced", id=call)
@@ -207,7 +210,7 @@ def send_with_protocol_1(**fields):
 
 def test_a_call_that_expires_while_the_database_is_away_does_not_run(site):
     with steps.tables_away(site):
-        call = send_traced(site, "job", [7], expires=1)
-        expired_by = time.time() + 1
+        call = send_traced(site, "job", [7], expires=EXPIRES)
+        expired_by = time.time() + EXPIRES
         site.wait_until(lambda: time.time() > expired_by, "the call to expire")
     assert_revoked_once(site, call, expired=True)

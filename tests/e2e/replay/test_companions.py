@@ -1,6 +1,5 @@
 """First wakes pass a queue's backlog, through a companion queue."""
 
-import subprocess
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -13,7 +12,7 @@ from tests.e2e.replay.differential import TASKS
 from tests.e2e.replay.steps import new_id, send_traced
 from tests.e2e.steps import lease_held
 from tests.harness import Site, environment
-from tests.harness.brokers import COMPANION_SUFFIX
+from tests.harness.brokers import COMPANION_SUFFIX, virtual_host
 
 BROKER = urlsplit(environment.BROKER_URL)
 pytestmark = pytest.mark.skipif(
@@ -147,16 +146,6 @@ def test_a_worker_carries_on_if_the_declaration_is_refused(site):
 @on_rabbitmq
 @pytest.mark.parametrize("denied", ["write", "read"])
 def test_a_worker_without_permission_has_no_companion(denied):
-    host = f"maintenance-{new_id()}"
-    patterns = {"write": ("^(?!amq.default)", ".*"), "read": (".*", "^(?!.*wakes$)")}[denied]
-
-    def control(*arguments):
-        subprocess.run(["rabbitmqctl", "--quiet", *arguments], check=True)
-
-    control("add_vhost", host)
-    try:
-        control("set_permissions", "--vhost", host, BROKER.username, ".*", *patterns)
-        with Site(TASKS, broker_url=BROKER._replace(path=f"/{host}").geturl()) as site:
-            assert consumed(site, site.worker(concurrency=1)) == {site.queue("default")}
-    finally:
-        control("delete_vhost", host)
+    patterns = {"write": "^(?!amq.default)", "read": "^(?!.*wakes$)"}
+    with virtual_host(**{denied: patterns[denied]}) as url, Site(TASKS, broker_url=url) as site:
+        assert consumed(site, site.worker(concurrency=1)) == {site.queue("default")}

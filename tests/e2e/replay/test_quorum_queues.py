@@ -1,6 +1,5 @@
 """RabbitMQ's quorum queues and dead-letter exchanges."""
 
-import subprocess
 from urllib.parse import urlsplit
 
 import celery
@@ -8,10 +7,17 @@ import pytest
 from kombu import Exchange, Queue
 
 from tests.e2e.replay import steps
-from tests.e2e.replay.differential import CASES, SETTINGS, TASKS, Comparison
+from tests.e2e.replay.differential import SETTINGS, TASKS
 from tests.e2e.replay.steps import new_id, send_traced, tick
+
+# Collected here as well, where they get this module's `site`.
+from tests.e2e.replay.test_calls import (  # noqa: F401
+    comparison,
+    test_a_parked_call_is_the_same_call,
+)
 from tests.e2e.steps import lease_held
 from tests.harness import Site, environment
+from tests.harness.brokers import virtual_host
 
 BROKER = urlsplit(environment.BROKER_URL)
 pytestmark = pytest.mark.skipif(
@@ -20,24 +26,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def broker_url():
-    """A virtual host of its own, because Celery's delay queues have fixed names."""
-    host = f"maintenance-{new_id()}"
-
-    def control(*arguments):
-        subprocess.run(["rabbitmqctl", "--quiet", *arguments], check=True)
-
-    control("add_vhost", host)
-    try:
-        control("set_permissions", "--vhost", host, BROKER.username, ".*", ".*", ".*")
-        yield BROKER._replace(path=f"/{host}").geturl()
-    finally:
-        control("delete_vhost", host)
-
-
-@pytest.fixture(scope="module")
-def site(broker_url):
-    with Site(TASKS, settings=SETTINGS, broker_url=broker_url) as site:
+def site():
+    # A virtual host of its own, because Celery's delay queues have fixed names.
+    with virtual_host() as url, Site(TASKS, settings=SETTINGS, broker_url=url) as site:
         name = site.queue("default")
         # What a task rejects comes straight back to the queue.
         arguments = {"x-queue-type": "quorum", "x-dead-letter-exchange": name}
@@ -52,16 +43,6 @@ def site(broker_url):
         }
         site.worker(concurrency=3)
         yield site
-
-
-@pytest.fixture(scope="module")
-def comparison(site):
-    return Comparison(site, CASES)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_a_parked_call_is_the_same_call(comparison, case):
-    comparison.assert_same(case)
 
 
 def test_ticks_are_twins_however_they_were_delayed(site):
