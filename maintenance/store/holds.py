@@ -43,7 +43,7 @@ class CursorChange(NamedTuple):
 
 class Finished(NamedTuple):
     result: str  # as it is on record: `lost` if the hold was no longer ours
-    lives_on: bool  # the call is parked, or has been run again
+    lives_on: bool  # the call or its retry is parked, or it has been run again
     deferred: Waiting | None = None  # if it stepped aside or deferred itself
 
 
@@ -169,6 +169,8 @@ def finish(
                 tx.session.delete("maintenance_cursor", "cursor_key", keys)
             elif cursor.unsaved is not None:
                 _write_cursor(tx.session, call, cursor.unsaved, decision.now)
+        if result == Result.REVOKED:
+            lives_on = _drop_parked_retry(tx, call) or lives_on
         if deferred and result == ending.result:
             return Finished(
                 result, lives_on, Waiting(held or call, decision.streaks.get(call.task))
@@ -176,6 +178,14 @@ def finish(
         return Finished(result, lives_on)
 
     return decide(event, Hint(call, call.wait is None), message=message)
+
+
+def _drop_parked_retry(tx: Transaction, cancelled: Call) -> bool:
+    """True if the run's retry had been parked. Celery is then told of that one's end alone."""
+    attempts = tx.decision.calls.adopt(tx.reader.matching(_attempts_query(cancelled)))
+    retries = [call for call in attempts if call.id != cancelled.id]
+    endings.cancel(tx.decision, retries, StreakEnd.REVOKED)
+    return any(call.stage == Stage.DROPPED for call in retries)
 
 
 def record(arrival: Arrival, ending: Ending, spec: Spec, seconds: float) -> Finished:

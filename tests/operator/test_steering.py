@@ -291,7 +291,8 @@ def test_clearing_is_not_offered_for_failures_that_are_not_there(stage, admin_cl
 
 @pytest.mark.parametrize("slots", [1, 2])
 @pytest.mark.parametrize("arrives", ["after the run", "during the run", "before the cancel"])
-def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, slots, arrives):
+@pytest.mark.parametrize("by", ["admin", "command"])
+def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, revoked, by, slots, arrives):
     settings.MAINTENANCE = {"SLOTS": {"heavy": 1 if arrives == "before the cancel" else slots}}
 
     def body():
@@ -300,7 +301,10 @@ def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, slots, arriv
         retry = sync.retry(countdown=0, throw=False)
         if arrives == "before the cancel":
             stage.work()
-        actions.cancel(current_hold()._call, OPS)
+        if by == "command":  # which also finds a parked retry, by its task id
+            cancel_self()
+        else:
+            actions.cancel(current_hold()._call, OPS)
         if arrives == "during the run":
             stage.work()
         raise retry
@@ -311,6 +315,7 @@ def test_the_retry_of_a_cancelled_run_does_not_run(stage, settings, slots, arriv
     stage.work()
     assert (stage.runs, call.state, results()) == (["sync"], "REVOKED", ["revoked"])
     assert (state("sync"), streak("sync"), calls.find(call.id)) == ("new", None, [])
+    assert revoked == [call.id]
 
 
 def test_a_cancelled_retry_that_is_delivered_again_and_lost_ends_as_revoked(stage):
