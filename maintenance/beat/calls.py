@@ -16,6 +16,7 @@ from maintenance.rules import twins
 from maintenance.rules.calls import Call
 from maintenance.rules.digests import digest
 from maintenance.rules.jobs import Job
+from maintenance.rules.leases import Leases
 from maintenance.rules.schedules import Schedule, ScheduleState
 from maintenance.store import schedules as stored
 
@@ -27,6 +28,7 @@ logger = logging.getLogger("maintenance")
 class ScheduledJob(NamedTuple):
     job: Job
     lease_set: tuple[str, ...]
+    shared: tuple[str, ...]
 
 
 class ScheduledCalls:
@@ -45,13 +47,13 @@ class ScheduledCalls:
         """None if this process lacks the task, or the arguments do not name a job."""
         if not (schedule.call and (task := self._guarded.get(schedule.task))):
             return None
-        job, leases = None, tuple[str, ...]()
+        job, leases = None, Leases()
         with suppress(Exception):  # `key` and `lease` may be a project's own functions
             args, kwargs, headers = periodic_tasks.arguments_in(self._rows[schedule.id])
             guard, named = guard_of(task), {**headers, SCHEDULE_HEADER: schedule.name}
             job = guard.keyed_job(args, kwargs) or guard.scheduled_job(args, kwargs, named)
-            leases = guard.leases(args, kwargs).names
-        return job and ScheduledJob(job, leases)
+            leases = guard.leases(args, kwargs)
+        return job and ScheduledJob(job, *leases)
 
     def expiry_of(self, schedule: Schedule) -> float | None:
         """The seconds after which each of its ticks expires, if they do."""

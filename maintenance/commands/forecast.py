@@ -6,7 +6,7 @@ from maintenance import times
 from maintenance.forecast.load import Load, loads
 from maintenance.forecast.outlook import JobOutlook, Verdict, outlooks
 from maintenance.forecast.reading import COMMAND, read_scenario
-from maintenance.forecast.scenario import Scenario, job_label
+from maintenance.forecast.scenario import Scenario, job_label, largest
 from maintenance.forecast.simulation import Played, play
 from maintenance.values import iso, present
 from maintenance.wording import duration
@@ -50,7 +50,7 @@ class ShowForecast(Subcommand):
         if options.check and status.refusal:
             self.fail(status.refusal)
         scenario, omissions = read_scenario(status, options.hours, COMMAND)
-        parts = play(scenario, COMMAND.effort * max(1, options.hours / _DAY))
+        parts = play(scenario.parts(), COMMAND.effort * max(1, options.hours / _DAY))
         jobs, leases = outlooks(parts), loads(scenario)
         caveats = _caveats(scenario, parts, omissions)
         if options.format == "json":
@@ -142,8 +142,8 @@ def _job_row(job: JobOutlook) -> tuple[object, ...]:
 
 
 def _lease_row(load: Load) -> tuple[object, ...]:
-    mostly = "; ".join(f"{name}, {share:.1%}" for name, share in load.largest.items())
-    total = f"{'at least ' * (not load.is_sure)}{load.total:.1%}"
+    mostly = "; ".join(f"{name}, {share:.1%}" for name, share in largest(load.shares).items())
+    total = f"{'at least ' * (not load.is_sure)}{load.total:.1%}{' of its rate' * load.of_rate}"
     return load.lease, load.verdict, load.slots, total, mostly
 
 
@@ -154,7 +154,8 @@ def _as_json(
     leases: list[Load],
     caveats: list[str],
 ) -> dict[str, Any]:
-    until = {lease: part.until for part in parts for lease in part.scenario.leases()}
+    furthest_first = sorted(parts, key=lambda part: -part.until)
+    until = {lease: part.until for part in furthest_first for lease in part.scenario.leases()}
     return {
         "now": iso(scenario.now),
         "until": iso(scenario.end),
@@ -182,8 +183,10 @@ def _as_json(
                 outlook=load.verdict,
                 slots=load.slots,
                 load=round(load.total, 4),
+                of_rate=load.of_rate or None,
                 at_least=not load.is_sure or None,
-                blame={name: round(share, 4) for name, share in load.largest.items()} or None,
+                blame={name: round(share, 4) for name, share in largest(load.shares).items()}
+                or None,
                 played_until=iso(until.get(load.lease)),
             )
             for load in leases

@@ -1,13 +1,15 @@
-"""How much of each lease's time the queue and the schedules ask for."""
+"""How much of each lease's time, or of its rate, the queue and the schedules ask for."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from math import ceil, inf
 from typing import NamedTuple
 
+from maintenance.rules.calls import Call
 from maintenance.rules.stages import Stage
 from maintenance.rules.window import window_from
 
-from .scenario import Scenario, Series, job_label, largest
+from .scenario import Scenario, Series, job_label
 
 #: Over less than a day, one nightly job would make its lease look overloaded.
 SHORTEST_SPAN = 86400.0
@@ -18,6 +20,7 @@ class Load(NamedTuple):
     slots: int
     shares: dict[str, float]  # by job: the part of the lease that it asks for
     is_sure: bool  # or else it may be higher
+    of_rate: bool  # its rate is tighter than its slots, and these are parts of that
 
     @property
     def total(self) -> float:
@@ -31,48 +34,61 @@ class Load(NamedTuple):
     def verdict(self) -> str:
         return "overloaded" if self.overloaded else "ok" if self.is_sure else "unsure"
 
-    @property
-    def largest(self) -> dict[str, float]:
-        return largest(self.shares)
+
+class _Demand(NamedTuple):
+    call: Call
+    runs: int
+    overlapping: bool  # they would run side by side on a shared lease, which twins never do
 
 
 def loads(scenario: Scenario) -> list[Load]:
     """Highest first. It is arithmetic, so it holds however far the simulation got."""
-    now = scenario.now
-    span = max(scenario.end - now, SHORTEST_SPAN)
+    span = max(scenario.end - scenario.now, SHORTEST_SPAN)
+    by_lease = defaultdict[str, list[_Demand]](list)
+    for demand in _demands(scenario, scenario.now + span):
+        for lease in demand.call.leases:
+            by_lease[lease].append(demand)
+    found = [_load(scenario, lease, demands, span) for lease, demands in by_lease.items()]
+    return sorted(found, key=lambda load: (-load.total, load.lease))
+
+
+def _demands(scenario: Scenario, end: float) -> Iterator[_Demand]:
     counts: dict[object, int] = {}
-    wanted = []
     for series in scenario.series:
-        options = series.tick.options
         # Many schedules share their timing, and a crontab's ticks have to be counted one by one.
-        key = series.schedule.timing or id(series), series.first_at, options
+        key = series.schedule.timing or id(series), series.first_at, series.tick.options
         if key not in counts:
-            counts[key] = _runs(series, now + span)
-        wanted.append((series.tick, counts[key]))
+            counts[key] = _runs(series, end)
+        yield _Demand(series.tick, counts[key], False)
     # A tick that is here already is one of its series, which is counted in full.
     scheduled = {series.tick.origin.twin for series in scenario.series}
     unread = dict(scenario.unread)
-    wanted += [
-        (call, 1 + unread.pop(call.job.id, 0))
-        for call in scenario.calls
-        if call.stage != Stage.EXPIRED and call.origin.twin not in scheduled
-    ]
+    for call in scenario.calls:
+        if call.stage != Stage.EXPIRED and call.origin.twin not in scheduled:
+            yield _Demand(call, 1 + unread.pop(call.job.id, 0), True)
 
-    shares = defaultdict[str, dict[str, float]](lambda: defaultdict(float))
-    unsure = set(scenario.doubts)
-    for call, runs in wanted:
-        pace = scenario.paces.get(call.job.id)
-        if runs and not pace:
-            unsure.update(call.leases)
-        # One long run cannot take more than its slot.
-        seconds = runs * min(pace.work, span) if pace else 0
-        for lease in call.leases:
-            shares[lease][job_label(call)] += seconds / span / scenario.slots(lease)
-    found = [
-        Load(lease, scenario.slots(lease), own, unsure.isdisjoint(["", lease]))
-        for lease, own in shares.items()
-    ]
-    return sorted(found, key=lambda load: (-load.total, load.lease))
+
+def _load(scenario: Scenario, lease: str, demands: list[_Demand], span: float) -> Load:
+    slots, rate = scenario.slots(lease), scenario.rates(lease)
+    time, starts = defaultdict[str, float](float), defaultdict[str, float](float)
+    busiest_sharer = (0.0, "")
+    has_plain = any(lease in demand.call.plain_leases for demand in demands)
+    is_sure = scenario.doubts.keys().isdisjoint(["", lease])
+    for call, runs, overlapping in demands:
+        job, pace = job_label(call), scenario.paces.get(call.job.id)
+        if rate and call.stage != Stage.RUNNING:
+            starts[job] += runs / (rate.starts * ceil(span / rate.seconds))
+        # However long it is, one run takes no more than its slot.
+        part = min(scenario.work_left.get(call.id, pace.work if pace else 0) / span, 1)
+        if lease in call.plain_leases:
+            time[job] += runs * part / slots
+        elif has_plain:
+            busiest_sharer = max(busiest_sharer, (part * (1 if overlapping else runs), job))
+        is_sure = is_sure and bool(pace or not has_plain)
+    # Shared holders run together, so they keep the plain ones out for at least this long.
+    time[busiest_sharer[1]] += busiest_sharer[0]
+    of_rate = sum(starts.values()) > sum(time.values())
+    return Load(lease, slots, starts if of_rate else time, is_sure, of_rate)
 
 
 def _runs(series: Series, end: float) -> int:

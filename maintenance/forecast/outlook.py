@@ -14,7 +14,7 @@ from maintenance.rules.stages import Stage
 from maintenance.rules.states import counted_wait
 from maintenance.rules.window import window_from
 
-from .scenario import Scenario, job_label, largest
+from .scenario import Pace, Scenario, job_label, largest
 from .simulation import Played
 from .spells import Turn
 
@@ -39,20 +39,14 @@ class JobOutlook(NamedTuple):
 
 
 def outlooks(parts: list[Played]) -> list[JobOutlook]:
-    """Worst first. A job whose calls take unrelated leases has the outlook of its worst part."""
-    found = [outlook for part in parts for outlook in _of_part(part)]
+    """Worst first."""
     ranks = list(Verdict)
-    found.sort(
-        key=lambda job: (
-            ranks.index(job.verdict),
-            -job.worst_wait / job.call.options.max_wait,
-            job_label(job.call),
-        )
-    )
-    worst: dict[str, JobOutlook] = {}
-    for outlook in found:
-        worst.setdefault(outlook.call.job.id, outlook)
-    return list(worst.values())
+
+    def order(job: JobOutlook) -> tuple[int, float, str]:
+        strain = job.worst_wait / job.call.options.max_wait
+        return ranks.index(job.verdict), -strain, job_label(job.call)
+
+    return sorted((outlook for part in parts for outlook in _of_part(part)), key=order)
 
 
 def counted(turn: Turn, scenario: Scenario) -> float:
@@ -82,12 +76,10 @@ def _of_part(part: Played) -> Iterator[JobOutlook]:
     for job, call in calls.items():
         pace = scenario.paces.get(job)
         seconds, wait = worst.get(job, (0, None))
-        blame = holders.blame(wait, scenario) if wait else {}
-        if pace:
-            # However little of a long backlog was played, its last call waits for all the others.
-            rounds = (parked[job] + scenario.unread.get(job, 0) - 1) // width(call, scenario.slots)
-            draining = min(rounds * pace.work, scenario.end - scenario.now)
-            if draining > seconds and (job in scenario.unread or part.until < scenario.end):
+        blame = holders.blame(wait, seconds, scenario) if wait else {}
+        if pace and (job in scenario.unread or part.until < scenario.end):
+            draining = _draining(call, parked[job] + scenario.unread.get(job, 0), pace, scenario)
+            if draining > seconds:
                 seconds, blame = draining, {job_label(call): draining}
         if seconds > call.options.max_wait:
             verdict = Verdict.STARVES
@@ -98,6 +90,15 @@ def _of_part(part: Played) -> Iterator[JobOutlook]:
         at_least = not part.is_sure or bool(wait and not wait.started)
         since = wait and wait.waiting_since
         yield JobOutlook(call, verdict, pace and pace.work, seconds, since, at_least, blame)
+
+
+def _draining(call: Call, count: int, pace: Pace, scenario: Scenario) -> float:
+    """However little of a job's backlog was played, its last call waits for all the others."""
+    rates = filter(None, map(scenario.rates, call.leases))
+    seconds = [(count - 1) // rate.starts * rate.seconds for rate in rates]
+    if call.plain_leases:
+        seconds.append((count - 1) // width(call, scenario.slots) * pace.work)
+    return min(max(seconds, default=0), scenario.end - scenario.now)
 
 
 class _Holders:
@@ -113,7 +114,7 @@ class _Holders:
             for lease, own in self._turns.items()
         }
 
-    def blame(self, wait: Turn, scenario: Scenario) -> dict[str, float]:
+    def blame(self, wait: Turn, seconds: float, scenario: Scenario) -> dict[str, float]:
         """For the part of the wait that is still to come."""
         call, since = wait.call, max(wait.waiting_since or 0, scenario.now)
         if call.stage == Stage.RESTORED:
@@ -126,9 +127,13 @@ class _Holders:
             ):
                 if (turn := turns[position]).start >= wait.start:
                     break
-                overlapping[id(turn)] = turn
+                if call.excludes(turn.call):
+                    overlapping[id(turn)] = turn
         costs = defaultdict[str, float](float)
         for turn in overlapping.values():
-            seconds = min(turn.end, wait.start) - max(turn.start, since)
-            costs[job_label(turn.call)] += max(0, seconds)
+            overlap = min(turn.end, wait.start) - max(turn.start, since)
+            costs[job_label(turn.call)] += max(0, overlap)
+        if any(map(scenario.rates, call.leases)):
+            unheld = min(seconds, wait.start - since) - sum(costs.values())
+            costs[Reason.RATE_LIMITED] = max(0, round(unheld, 3))
         return largest(costs)

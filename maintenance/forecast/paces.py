@@ -5,8 +5,10 @@ from collections.abc import Collection
 from statistics import fmean
 
 from maintenance.rules.calls import Call
+from maintenance.rules.options import Options
 from maintenance.rules.records import Result
 from maintenance.rules.stages import Stage
+from maintenance.rules.window import window_from
 from maintenance.store import recent_runs
 from maintenance.store.recent_runs import EarlierHold, LastHold
 
@@ -31,7 +33,7 @@ class History:
             self._earlier[hold.call_id, hold.arrived_at].append(hold)
 
     def paces(self) -> dict[str, Pace]:
-        return {job: Pace(fmean(self._works(job)), self._yields_after(job)) for job in self._ended}
+        return {job: self._pace(job) for job in self._ended}
 
     def succeeded_at(self, job: str) -> float | None:
         """When its latest call that succeeded had arrived."""
@@ -61,22 +63,33 @@ class History:
     def _works(self, job: str) -> list[float]:
         return [c.seconds + self._held(c.call_id, c.arrived_at) for c in self._ended[job]]
 
-    def _yields_after(self, job: str) -> float | None:
-        """Checkpoints leave no record, but how long each yield took to come does."""
-        time_slice = self._options[job].time_slice
+    def _pace(self, job: str) -> Pace:
+        options, ended, work = self._options[job], self._ended[job], fmean(self._works(job))
         yields = [
             hold
-            for last in self._ended[job]
+            for last in ended
             for hold in self._earlier.get((last.call_id, last.arrived_at), ())
             if hold.result == Result.YIELDED
         ]
-        # A shorter hold was ended by a pause or a shutdown, at a time that is not known.
-        delays = [
-            min(hold.seconds - time_slice, hold.rival_waited or hold.seconds)
-            for hold in yields
-            if hold.seconds >= time_slice
-        ]
-        return fmean(delays or [min(hold.seconds for hold in yields)]) if yields else None
+        if yields:
+            return Pace(work, _yields_after(yields, options))
+        window = window_from(options.window)
+        return Pace(work, None, any(window and not window.is_open(c.ended_at) for c in ended))
+
+
+def _yields_after(yields: list[EarlierHold], options: Options) -> float:
+    """Checkpoints leave no record, but how long each yield took to come does."""
+    window = window_from(options.window) if options.stay_in_window else None
+    delays, at_most = [], []
+    for hold in yields:
+        past_slice = hold.seconds - options.time_slice
+        if window and not window.is_open(hold.ended_at):
+            delays.append(max(0, hold.ended_at - window.next_change(hold.ended_at - hold.seconds)))
+        elif hold.rival_waited and past_slice >= 0:
+            delays.append(min(past_slice, hold.rival_waited))
+        else:  # its cause, such as a pause or a shutdown, came at a time that is not on record
+            at_most.append(past_slice if past_slice >= 0 else hold.seconds)
+    return fmean(delays) if delays else min(at_most)
 
 
 def _telling(calls: list[LastHold]) -> list[LastHold]:

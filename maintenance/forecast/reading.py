@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from maintenance.rules.calls import Call, Kind
 from maintenance.rules.stages import Stage
 from maintenance.status.current import Status, TaskStatus
 from maintenance.store import calls as stored_calls
+from maintenance.store import recent_runs
 
 from .paces import History
-from .scenario import Doubt, Scenario, job_label, lease_groups
+from .scenario import Doubt, Scenario, groups_of, job_label
 from .series import SeriesReader, make_twins
 
 
@@ -41,7 +43,7 @@ def read_scenario(
     claims = {c.id: c for lease in status.leases for c in (*lease.holders, *lease.waiters)}
     # Only a schedule's arguments tell which leases these take, so none can be ruled out before.
     series = reader.read([task for task in tasks if not task.facts.spec.fixed])
-    group = lease_groups(
+    group = groups_of(
         chain(
             (one.tick.leases for one in series),
             (call.leases for call in claims.values()),
@@ -60,7 +62,9 @@ def read_scenario(
     present = _with_parked(waiting, claims, limits.parked_calls)
     calls = [call for call in present if matters(call.leases)]
     make_twins(calls, series)
-    history = History([*calls, *(one.tick for one in series)], limits.runs)
+    every = [*calls, *(one.tick for one in series)]
+    history, rate_of = History(every, limits.runs), cache(config().rate_of)
+    rated = list({lease for call in every for lease in call.leases if rate_of(lease)})
 
     work_left, unread = {}, _unread(waiting, present)
     doubts = [*reader.doubts, *_doubts(status, calls, unread)]
@@ -74,7 +78,9 @@ def read_scenario(
     scenario = Scenario(
         now=now,
         end=now + seconds,
-        slots=config().slots_of,
+        slots=cache(config().slots_of),
+        rates=rate_of,
+        start_logs=recent_runs.start_logs(rated),
         series=[one._replace(succeeded_at=history.succeeded_at(one.tick.job.id)) for one in series],
         calls=calls,
         streaks={task.name: task.facts.streak for task in tasks if task.facts.streak},

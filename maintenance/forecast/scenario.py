@@ -1,6 +1,6 @@
 """What a forecast starts from. Like the simulation, it knows nothing of Django or Celery."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from maintenance.rules.calls import Call
 from maintenance.rules.queue import Slots
+from maintenance.rules.rates import Rates, StartLog, no_rates
 from maintenance.rules.records import Pause, Streak
 from maintenance.rules.schedules import Schedule, period_after
 
@@ -20,6 +21,7 @@ class Pace(NamedTuple):
     work: float  # seconds for one call, over all its holds
     #: From having cause to step aside until it does. None if it is not known to make checkpoints.
     yields_after: float | None = None
+    overstays: bool = False  # it has run on after its window closed, whatever `stay_in_window` says
 
 
 class Series(NamedTuple):
@@ -50,6 +52,8 @@ class Scenario:
     now: float
     end: float
     slots: Slots
+    rates: Rates = no_rates
+    start_logs: Mapping[str, StartLog] = field(default_factory=dict)  # by rated lease
     series: Sequence[Series] = ()
     calls: Sequence[Call] = ()  # those that hold or wait now
     streaks: Mapping[str, Streak] = field(default_factory=dict)  # by task
@@ -68,33 +72,40 @@ class Scenario:
 
     def parts(self) -> list["Scenario"]:
         """Split into scenarios that cannot affect each other, so a busy one cuts no other short."""
-        jobs = defaultdict[tuple[str, str], set[str]](set)
-        for call in (every := self.every_call()):
+        every = self.every_call()
+        plain = {lease for call in every for lease in call.plain_leases}
+        # A lease that everyone shares makes nobody wait, unless it has a rate.
+        jobs = defaultdict[str, list[Call]](list)
+        for call in every:
             for lease in call.leases:
-                jobs[call.task, lease].add(call.job.id)
+                if lease in plain or self.rates(lease):
+                    jobs[lease].append(call)
         # A task's jobs take turns by shares, which last while it waits for any of its leases.
-        sharing = {task: list[str]() for (task, _), own in jobs.items() if len(own) > 1}
-        for task, lease in jobs:
-            sharing.get(task, []).append(lease)
-        group = lease_groups([*(call.leases for call in every), *sharing.values()])
+        tasks = (Counter({c.job.id: c.task for c in own}.values()) for own in jobs.values())
+        sharing = {task: list[Call]() for own in tasks for task, count in own.items() if count > 1}
+        for call in every:
+            sharing.get(call.task, []).append(call)
+        linked = ([call.job.id for call in own] for own in (*jobs.values(), *sharing.values()))
+        group = groups_of(linked)
+
         series, calls = defaultdict[str, list[Series]](list), defaultdict[str, list[Call]](list)
         for one in self.series:
-            series[group[one.tick.leases[0]]].append(one)
+            series[group.get(one.tick.job.id, one.tick.job.id)].append(one)
         for call in self.calls:
-            calls[group[call.leases[0]]].append(call)
+            calls[group.get(call.job.id, call.job.id)].append(call)
         return [replace(self, series=series[key], calls=calls[key]) for key in [*series | calls]]
 
 
-def lease_groups(lease_sets: Iterable[Sequence[str]]) -> dict[str, str]:
-    """For each lease, one that stands for all those that it is linked to through these sets."""
+def groups_of(links: Iterable[Sequence[str]]) -> dict[str, str]:
+    """For each name, one that stands for all those that a chain of these links joins it to."""
     members: dict[str, list[str]] = {}
-    for leases in lease_sets:
-        group = max((members.setdefault(x, [x]) for x in leases), key=len, default=[])
-        for lease in leases:
-            if (joining := members[lease]) is not group:
+    for names in links:
+        group = max((members.setdefault(x, [x]) for x in names), key=len, default=[])
+        for name in names:
+            if (joining := members[name]) is not group:
                 group += joining
                 members.update(dict.fromkeys(joining, group))
-    return {lease: group[0] for lease, group in members.items()}
+    return {name: group[0] for name, group in members.items()}
 
 
 def job_label(call: Call) -> str:

@@ -11,6 +11,7 @@ from maintenance.rules.digests import digest
 from maintenance.rules.jobs import JobKind
 from maintenance.rules.records import JobState
 from maintenance.rules.schedules import Schedule, period_after
+from maintenance.rules.spec import Spec
 from maintenance.status.current import TaskStatus
 from maintenance.store import recent_runs
 from maintenance.wording import plural
@@ -41,7 +42,8 @@ class SeriesReader:
                 rest = plural(len(due) - position, "schedule")
                 self._omit((), first_at, f"there are too many to play {rest} more")
                 break
-            jobs = _jobs(schedule, expected[schedule.name], seen[task.name, schedule.name])
+            own = seen[task.name, schedule.name]
+            jobs = _jobs(task.facts.spec, schedule, expected[schedule.name], own)
             if not jobs:
                 cause = f"this process cannot tell which job `{schedule.name}` sends"
                 self._omit(task.usual_leases, first_at, cause)
@@ -96,7 +98,7 @@ def _by_schedule(tasks: set[str], limit: int) -> dict[tuple[str, str], list[JobS
 
 
 def _jobs(
-    schedule: Schedule, expected: ScheduledJob | None, seen: list[JobState]
+    spec: Spec, schedule: Schedule, expected: ScheduledJob | None, seen: list[JobState]
 ) -> list[ScheduledJob]:
     """A hook may add a header to a tick, and a scheduler may send one tick for each tenant."""
     if expected and (expected.job.kind == JobKind.KEYED or not seen):
@@ -112,7 +114,9 @@ def _jobs(
         if missed_at == inf or period_after(schedule, missed_at) > seen[0].seen_at:
             same = expected and expected.job.name == state.job.name
             leases = expected.lease_set if expected and same else state.lease_set
-            jobs.setdefault(state.job.name, ScheduledJob(state.job, leases))
+            shared = expected.shared if expected else spec.shared
+            sent = ScheduledJob(state.job, leases, tuple(x for x in leases if x in shared))
+            jobs.setdefault(state.job.name, sent)
     return list(jobs.values())
 
 
@@ -120,4 +124,5 @@ def _tick(task: TaskStatus, schedule: Schedule, sent: ScheduledJob) -> Call:
     spec = task.facts.spec
     twin = digest(schedule.name, sent.job.id)
     origin = Origin(app=spec.app or "", schedule=schedule.name, twin=twin)
-    return Call("", spec.name, Kind.TICK, spec.options, sent.lease_set, "", sent.job, origin=origin)
+    job, leases, shared = sent
+    return Call("", spec.name, Kind.TICK, spec.options, leases, "", job, shared, origin=origin)

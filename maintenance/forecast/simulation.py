@@ -5,7 +5,7 @@ every call takes its job's usual time and succeeds.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from heapq import heappop, heappush
@@ -19,10 +19,12 @@ from maintenance.rules.decision import Decision
 from maintenance.rules.endings import Ending, end_run
 from maintenance.rules.memory import Memory
 from maintenance.rules.options import Options
-from maintenance.rules.queue import successor
+from maintenance.rules.queue import hindrance, successor
+from maintenance.rules.rates import StartLog
 from maintenance.rules.records import EXPIRED, Block, Reason, Result
 from maintenance.rules.settling import decide
 from maintenance.rules.stages import WAKING, Dropped, New, Stage
+from maintenance.rules.window import window_from
 
 from .scenario import Doubt, Scenario, job_label
 from .spells import Spells, Turn
@@ -35,6 +37,11 @@ _SWEEP_BATCH = 100
 _PROCESS = Process("", 0)
 
 
+class Start(NamedTuple):
+    at: float
+    doubt: Doubt | None  # why it may be later
+
+
 class Played(NamedTuple):
     """What became of one part of a scenario."""
 
@@ -42,6 +49,7 @@ class Played(NamedTuple):
     turns: list[Turn]
     until: float  # short of the scenario's end if the effort ran out
     doubt: Doubt | None  # the earliest
+    starts: dict[object, Start]  # by `waiter_key`, for the calls that wait now
 
     @property
     def is_sure(self) -> bool:
@@ -53,9 +61,9 @@ class _Run(NamedTuple):
     yields_after: float | None
 
 
-def play(scenario: Scenario, effort: float) -> list[Played]:
+def play(parts: Iterable[Scenario], effort: float) -> list[Played]:
     """The parts get equal shares of the effort, and what one leaves goes to the others."""
-    simulations = unfinished = [_Simulation(part) for part in scenario.parts()]
+    simulations = unfinished = list(map(_Simulation, parts))
     while unfinished and effort > 0:
         share = effort / len(unfinished)
         effort -= sum(simulation.advance(share) for simulation in unfinished)
@@ -72,12 +80,13 @@ class _Simulation:
         self._numbers, self._effort = count(), 0.0
         self._work_left: dict[str, float] = {}
         self._runs: dict[str, _Run] = {}
+        self._starts: dict[object, Start] = {}
         self._agenda: list[tuple[float, int, Callable[[_Run], None], _Run]] = []
         #: Ids of the runs that will step aside as soon as they have cause to.
         self._watchful: dict[str, None] = {}
         self._wakes = deque(call.id for call in scenario.calls if call.stage in WAKING)
         doubts = map(scenario.doubts.get, ["", *scenario.leases()])
-        self._doubts = [doubt for doubt in doubts if doubt and doubt.since < scenario.end]
+        self._first_doubt = min((d for d in doubts if d and d.since < scenario.end), default=None)
         self._parked = Counter(call.job.id for call in scenario.calls if call.in_streak)
         for call in scenario.calls:
             if call.stage == Stage.RUNNING and not call.hold_expired(scenario.now):
@@ -99,7 +108,7 @@ class _Simulation:
             if call.wait and call.in_streak
         ]
         turns = [*self._turns, *running, *waiting]
-        return Played(self.scenario, turns, until, min(self._doubts, default=None))
+        return Played(self.scenario, turns, until, self._first_doubt, self._starts)
 
     def _step(self) -> None:
         memory, spells = self._memory, self._spells
@@ -131,7 +140,8 @@ class _Simulation:
 
     def _decide(self, event: Callable[[Decision], T]) -> T:
         memory, read = self._memory, self._memory.calls_read
-        value, changes, effects = decide(event, memory, self.scenario.slots, lambda _: True)
+        slots, rates = self.scenario.slots, self.scenario.rates
+        value, changes, effects = decide(event, memory, slots, lambda _: True, rates)
         memory.commit(changes)
         for call in effects.outbox:
             if call.stage != Stage.DROPPED:
@@ -161,7 +171,9 @@ class _Simulation:
         arrival = Arrival(call=call, process=_PROCESS, delivery=delivery)
         verdict = self._decide(lambda decision: arrive(decision, arrival))
         if isinstance(verdict, Started):
-            wait = verdict.call.wait
+            now, wait = self._memory.time, verdict.call.wait
+            if wait and wait.waiting_since <= self.scenario.now:
+                self._starts.setdefault(waiter_key(verdict.call), Start(now, self._doubt_by_now()))
             self._begin(verdict.call, wait and wait.waiting_since)
 
     def _begin(self, call: Call, waiting_since: float | None) -> None:
@@ -170,11 +182,11 @@ class _Simulation:
         work = self._work_left.pop(call.id, scenario.work_left.get(call.id, pace and pace.work))
         if work is None:
             # It takes no time here, so whatever follows is the best case.
-            self._doubts.append(Doubt(now, f"{job_label(call)} has no history"))
+            self._doubt(f"{job_label(call)} has no history")
         if job in scenario.unread and waiting_since is not None:
             self._parked[job] -= 1
             if self._parked[job] == 0:
-                self._doubts.append(Doubt(now, f"{job_label(call)} has too many parked calls"))
+                self._doubt(f"{job_label(call)} has too many parked calls")
         yields_after = pace.yields_after if pace and call.kind != Kind.INLINE else None
         run = _Run(Turn(call, waiting_since, now, now + (work or 0)), yields_after)
         self._runs[call.id] = run
@@ -184,6 +196,17 @@ class _Simulation:
             self._plan(max(now, _slice_end(call)), self._look_around, run)
             if self._memory.pauses():
                 self._look_around(run)
+        window = window_from(call.options.window) if call.options.stay_in_window else None
+        if window and pace and not pace.overstays and call.kind != Kind.INLINE:
+            closes_at = window.next_change(now) if window.is_open(now) else now
+            self._plan(closes_at + (yields_after or 0), self._checkpoint, run)
+
+    def _doubt_by_now(self) -> Doubt | None:
+        doubt = self._first_doubt
+        return doubt if doubt and doubt.since <= self._memory.time else None
+
+    def _doubt(self, cause: str) -> None:
+        self._first_doubt = self._doubt_by_now() or Doubt(self._memory.time, cause)
 
     def _plan(self, moment: float, act: Callable[[_Run], None], run: _Run) -> None:
         if moment <= run.turn.end:
@@ -201,7 +224,8 @@ class _Simulation:
         """The task that it would step aside for, or "" if that is no task."""
         memory, now = self._memory, self._memory.time
         pauses = memory.pauses()
-        if any(pause.covers(call.task, call.leases) for pause in pauses):
+        block = hindrance(call, pauses, now)
+        if block and (block.reason == Reason.PAUSED or call.options.stay_in_window):
             return ""
         if now < _slice_end(call):
             return None
@@ -226,9 +250,15 @@ class _Simulation:
         self._decide(lambda d: [end_run(d, call, ending) for call in d.calls.among([call_id])])
 
 
+def waiter_key(call: Call) -> object:
+    """Its id, except that a tick which replaces another carries on that one's wait."""
+    return (call.origin.twin, call.wait) if call.kind == Kind.TICK else call.id
+
+
 def _memory_of(scenario: Scenario) -> Memory:
     numbers = (getattr(c.state, name, 0) for c in scenario.calls for name in ("fence", "sequence"))
     memory = Memory(scenario.now, max(numbers, default=0))
+    memory.start_logs = {x: scenario.start_logs.get(x, StartLog()) for x in scenario.leases()}
     memory.all_pauses = [pause for pause in scenario.pauses if pause.ends_at > scenario.now]
     for call in map(Call.copy, scenario.calls):
         # A living process goes on renewing its hold, or asking for its turn.

@@ -50,7 +50,8 @@ class Spells:
         options = [series.tick.options for series in scenario.series]
         self._windows = [w for w in map(window_from, {o.window for o in options}) if w]
         #: For this long after a run, the rules still take it into account.
-        self._echo = max((o.min_interval or 0 for o in options), default=0)
+        periods = (rate.seconds for rate in map(scenario.rates, scenario.leases()) if rate)
+        self._echo = max([0, *periods, *(o.min_interval or 0 for o in options)])
         self._last_pause_end = max((pause.ends_at for pause in scenario.pauses), default=-inf)
         self._known = defaultdict[object, deque[_Spell]](lambda: deque(maxlen=_REMEMBERED))
         #: Of the spell being played: its key, and where its ticks and its turns begin.

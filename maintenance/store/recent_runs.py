@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from maintenance.rules.jobs import JobKind
+from maintenance.rules.rates import StartLog
 from maintenance.rules.records import JobState, Result
 
 from . import database
-from .rows import JOB_STATE_COLUMNS, job_state_from
+from .rows import JOB_STATE_COLUMNS, job_state_from, start_log_from
 from .session import Row, Statement, marks
 
 T = TypeVar("T")
@@ -36,9 +37,10 @@ class EarlierHold(NamedTuple):
 
     call_id: str
     arrived_at: float
+    ended_at: float
     seconds: float
     result: str
-    rival_waited: float | None  # by its end, for the call that had the lease next
+    rival_waited: float  # by its end, for the call that had the lease next
 
 
 def ended(jobs: Mapping[str, Collection[str]], depth: int) -> dict[str, list[LastHold]]:
@@ -73,13 +75,14 @@ def earlier_holds(call_ids: Sequence[str]) -> list[EarlierHold]:
         row
         for ids in _batches(call_ids, _IDS_AT_ONCE)
         for row in _select(
-            f"SELECT call_id, arrived_at, ended_at - started_at, result, ended_at - ({following}) "
-            f"FROM maintenance_run r WHERE call_id IN ({marks(ids)}) AND is_first "
+            f"SELECT call_id, arrived_at, ended_at, ended_at - started_at, result, "
+            f"ended_at - ({following}) FROM maintenance_run r "
+            f"WHERE call_id IN ({marks(ids)}) AND is_first "
             f"AND result IN ('{Result.YIELDED}', '{Result.DEFERRED}')",
             *ids,
         )
     )
-    return [EarlierHold._make((*row[:4], row[4] if (row[4] or 0) > 0 else None)) for row in rows]
+    return [EarlierHold._make((*row[:5], max(0, row[5] or 0))) for row in rows]
 
 
 def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:
@@ -91,6 +94,12 @@ def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:
         f"AND kind = '{JobKind.SCHEDULED}' ORDER BY seen_at DESC LIMIT {limit:d}"
     )
     return list(map(job_state_from, _select(sql, *tasks)))
+
+
+def start_logs(leases: Sequence[str]) -> dict[str, StartLog]:
+    sql = "SELECT lease, entries, matters_until FROM maintenance_startlog WHERE lease IN ({})"
+    batches = (_select(sql.format(marks(x)), *x) for x in _batches(leases, _IDS_AT_ONCE))
+    return {row[0]: start_log_from(row[1:]) for rows in batches for row in rows}
 
 
 def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:

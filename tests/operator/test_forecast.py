@@ -3,8 +3,9 @@
 import json
 
 import pytest
+from celery.schedules import crontab
 
-from maintenance import current_hold
+from maintenance import current_hold, shared
 from maintenance.beat import tracking
 from maintenance.commands import forecast as command
 from maintenance.models import Run
@@ -140,6 +141,46 @@ def test_a_job_that_has_yielded_is_expected_to_yield_again(stage):
     jobs = forecast()["jobs"]
     assert jobs["sync schedule"]["usual_hold"] == near(2 * HOUR)
     assert jobs["backup schedule"]["worst_wait"] == near(600)
+
+
+def test_a_night_job_is_expected_to_stop_as_promptly_as_it_did(stage):
+    def reindex():
+        hold = current_hold()
+        for step in range(hold.cursor or 0, 6):
+            stage.pass_time(1500, sweep=False)
+            hold.checkpoint(step + 1)
+
+    scheduled(stage, taking(stage, "backup", 60), cron(0, 3))
+    go_to(stage, "2031-03-05T01:00Z")
+    options = {"window": crontab(hour="1-2"), "stay_in_window": True}
+    scheduled(stage, stage.task("reindex", reindex, **options), cron(0, 1))
+    go_to(stage, "2031-03-06T01:00Z")
+    stage.work()
+    assert stage.runs.count("reindex") == 2
+    go_to(stage, "2031-03-07T00:00Z")
+    assert forecast()["jobs"]["backup schedule"]["worst_wait"] == near(300)
+
+
+def test_the_starts_that_a_rate_has_already_allowed_count(stage, settings):
+    settings.MAINTENANCE = {"RATES": {"api": "2/h"}}
+    fetch = taking(stage, "fetch", 1, lease=shared("api"), max_wait=DAY)
+    for _ in range(5):
+        stage.call(fetch)
+    data = forecast()
+    job, (lease,) = data["jobs"]["fetch"], data["leases"]
+    assert (job["worst_wait"], job["blame"]) == (near(2 * HOUR), {"rate-limited": near(2 * HOUR)})
+    assert (lease["load"], lease["of_rate"]) == (3 / 48, True)
+
+
+def test_a_schedules_shared_lease_is_played_as_shared(stage):
+    for name in "ab":
+        scheduled(
+            stage,
+            stage.task(name, lambda n: stage.pass_time(600), lease=shared("db-{n}")),
+            cron(0, 2),
+            1,
+        )
+    assert [job["worst_wait"] for job in forecast()["jobs"].values()] == [0, 0]
 
 
 def test_a_waiting_tick_is_replaced_by_the_next_and_keeps_its_wait(stage):

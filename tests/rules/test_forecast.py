@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from maintenance.forecast.load import loads
 from maintenance.forecast.outlook import outlooks
-from maintenance.forecast.scenario import Pace, Scenario, Series, lease_groups
+from maintenance.forecast.scenario import Pace, Scenario, Series, groups_of
 from maintenance.forecast.simulation import play
 from maintenance.rules import jobs
 from maintenance.rules.calls import Call, Kind, Origin
 from maintenance.rules.options import Options
+from maintenance.rules.rates import Rate
 from maintenance.rules.records import Pause, Scope
 from maintenance.rules.schedules import Schedule
 from maintenance.rules.window import window_text
@@ -33,10 +34,13 @@ def job(name, hold, *, every=DAY, at=0, leases=("heavy",), expires_in=None, **op
     """A schedule and its history. `hold` is None for a job that has none."""
     pace = Pace(hold, options.pop("yields_after", None)) if hold else None
     task = options.pop("task", name)
+    shared = tuple(lease for lease in options.pop("shared", ()) if lease in leases)
     origin = Origin(schedule=name, twin=f"{name:-<32}")
     options = Options(lease_ttl=1e9, **options)
     tick = Call("", task, Kind.TICK, options, leases, "", jobs.keyed(task, name), origin=origin)
-    return Series(tick, Schedule(every=every), MIDNIGHT + at, expires_in), pace
+    return Series(
+        replace(tick, shared=shared), Schedule(every=every), MIDNIGHT + at, expires_in
+    ), pace
 
 
 def scenario(*entries, length=DAY, slots=None, **more):
@@ -50,8 +54,12 @@ def scenario(*entries, length=DAY, slots=None, **more):
     )
 
 
+def played(whole, effort):
+    return play(whole.parts(), effort)
+
+
 def forecast(*entries, effort=PLENTY, **more):
-    return {one.call.job.name: one for one in outlooks(play(scenario(*entries, **more), effort))}
+    return {one.call.job.name: one for one in outlooks(played(scenario(*entries, **more), effort))}
 
 
 def load(*entries, **more):
@@ -68,7 +76,7 @@ def test_it_says_who_will_starve_when_and_behind_whom():
 
 def test_a_job_that_yields_makes_way_after_its_slice_and_still_does_all_its_work():
     sync = job("sync", 1000, time_slice=100, yields_after=5)
-    (part,) = play(scenario(sync, job("a", 10, at=20), job("b", 10, at=500)), PLENTY)
+    (part,) = played(scenario(sync, job("a", 10, at=20), job("b", 10, at=500)), PLENTY)
     turns = [(t.call.task, t.start - MIDNIGHT, t.end - MIDNIGHT) for t in part.turns]
     assert turns == [
         *[("sync", 0, 105), ("a", 105, 115), ("sync", 115, 505)],
@@ -102,7 +110,7 @@ def test_a_job_with_no_history_is_not_guessed_at_and_leaves_its_rivals_unsure():
 def test_a_busy_lease_is_cut_short_alone_and_never_called_healthy():
     busy = [job(name, 0.7, every=1) for name in "ab"]
     entries = *busy, job("late", 1, at=20 * HOUR), job("apart", 60, every=HOUR, leases=("other",))
-    cut, whole = play(scenario(*entries), 2000)
+    cut, whole = played(scenario(*entries), 2000)
     assert (MIDNIGHT < cut.until < MIDNIGHT + HOUR, whole.until) == (True, MIDNIGHT + DAY)
     verdicts = {name: one.verdict for name, one in forecast(*entries, effort=2000).items()}
     assert verdicts == {"a": "unsure", "b": "unsure", "late": "unsure", "apart": "ok"}
@@ -111,8 +119,8 @@ def test_a_busy_lease_is_cut_short_alone_and_never_called_healthy():
 
 def test_work_that_repeats_is_decided_only_once():
     hourly = [job(f"job{n}", 60, every=HOUR) for n in range(10)]
-    (one_hour,) = play(scenario(*hourly, length=HOUR), 200)
-    (day,) = play(scenario(*hourly), 600)
+    (one_hour,) = played(scenario(*hourly, length=HOUR), 200)
+    (day,) = played(scenario(*hourly), 600)
     assert (one_hour.is_sure, day.is_sure, len(day.turns)) == (False, True, 240)
 
 
@@ -140,8 +148,41 @@ def test_a_short_forecast_does_not_take_one_long_run_for_an_overload():
     assert (found.verdict, found.total) == ("ok", 3 / 24)
 
 
+def test_shared_holders_wait_only_for_a_plain_one():
+    readers = [job(f"r{n}", 1800, every=HOUR, shared=["heavy"]) for n in range(3)]
+    assert {one.worst_wait for one in forecast(*readers).values()} == {0}
+    assert (load(*readers)["heavy"].total, len(scenario(*readers).parts())) == (0, 3)
+
+    entries = *readers, job("dump", HOUR, at=600)
+    found = forecast(*entries)
+    assert (found["dump"].worst_wait, found["r0"].blame) == (1200, {"dump": 1800})
+    assert load(*entries)["heavy"].total == pytest.approx(0.5 + 1 / 24)
+
+
+def test_a_rate_makes_calls_wait_and_can_be_overloaded():
+    rates = {"heavy": Rate(2, 600)}.get
+    calls = [job(f"c{n}", 1, every=HOUR, at=n, shared=["heavy"]) for n in range(13)]
+    last = forecast(*calls[:3], rates=rates)["c2"]
+    assert (last.worst_wait, last.blame) == (599, {"rate-limited": 599})
+    assert [load(*calls[:n], rates=rates)["heavy"].verdict for n in (12, 13)] == [
+        "ok",
+        "overloaded",
+    ]
+
+
+def test_a_job_that_stays_in_its_window_resumes_the_next_night():
+    def holds(**pace):
+        series, _ = job("night", 1, every=9 * DAY, window=window(hours=[0, 1]), stay_in_window=True)
+        (part,) = played(scenario((series, Pace(3 * HOUR, **pace)), length=2 * DAY), PLENTY)
+        return [(turn.start - MIDNIGHT, turn.end - MIDNIGHT) for turn in part.turns]
+
+    assert holds() == [(0, 2 * HOUR), (DAY, DAY + HOUR)]
+    assert holds(yields_after=60) == [(0, 2 * HOUR + 60), (DAY, DAY + HOUR - 60)]
+    assert holds(overstays=True) == [(0, 3 * HOUR)]
+
+
 def test_leases_are_linked_through_any_chain_of_calls():
-    group = lease_groups([("a",), ("b", "c"), ("d", "e"), ("c", "d"), ()])
+    group = groups_of([("a",), ("b", "c"), ("d", "e"), ("c", "d"), ()])
     assert len({group[lease] for lease in "bcde"} - {group["a"]}) == 1
 
 
@@ -150,6 +191,7 @@ class Punctual(World):
 
     def __init__(self, planned, slots):
         super().__init__(slots)
+        self.rates = planned.rates
         self.memory.time, self.planned = planned.now, planned
         self.memory.all_pauses += planned.pauses
         self.due = [series.first_at for series in planned.series]
@@ -191,6 +233,7 @@ class Punctual(World):
                 for series, due in zip(self.planned.series, self.due, strict=True)
             ],
             calls=list(self.memory.stored.values()),
+            start_logs=dict(self.memory.start_logs),
             streaks=dict(self.memory.streak_rows),
             work_left={call_id: end - self.now for call_id, end in self.ends.items()},
         )
@@ -207,6 +250,7 @@ schedules = st.fixed_dictionaries(
         "every": st.sampled_from([60, 120, 120, 180, 97]),
         "at": st.sampled_from([0, 0, 7, 30]),
         "leases": st.sampled_from([("a",), ("a",), ("b",), ("a", "b")]),
+        "shared": st.sampled_from([(), (), ("a",), ("b",)]),
         "max_wait": st.sampled_from([10, 60, 600]),
         "expires_in": st.sampled_from([None, None, 15]),
         "min_interval": st.sampled_from([None, None, None, 150]),
@@ -215,24 +259,27 @@ schedules = st.fixed_dictionaries(
 )
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@settings(derandomize=True, deadline=None, database=None, max_examples=400, phases=["generate"])
 @given(
     st.lists(schedules, min_size=1, max_size=5),
     st.integers(1, 2),
     st.sampled_from([0, 0, 200]),
+    st.sampled_from([None, None, Rate(1, 25), Rate(2, 50)]),
     st.integers(0, 400),
 )
-def test_the_forecast_of_a_deterministic_world_is_what_then_happens(entries, slots, paused, asked):
+def test_the_forecast_of_a_deterministic_world_is_what_then_happens(
+    entries, slots, paused, rate, asked
+):
     # Each hold has a fraction of its own, since nothing orders two runs that end at one moment.
     made = [
         job(f"job{n}", **entry | {"hold": entry["hold"] + 2 ** -(2 * n + 3)})
         for n, entry in enumerate(entries)
     ]
     pauses = [Pause(Scope.LEASE, "a", MIDNIGHT - 1, MIDNIGHT + paused)]
-    planned = scenario(*made, length=1200, slots={"a": slots}, pauses=pauses)
+    planned = scenario(*made, length=1200, slots={"a": slots}, pauses=pauses, rates={"b": rate}.get)
     world = Punctual(planned, {"a": slots})
     world.run_until(MIDNIGHT + asked)
-    parts, begun = play(world.scenario(), PLENTY), len(world.starts)
+    parts, begun = played(world.scenario(), PLENTY), len(world.starts)
     world.run_until(planned.end)
 
     turns = (turn for part in parts for turn in part.turns if turn.started)
