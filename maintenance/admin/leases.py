@@ -5,13 +5,14 @@ from collections import Counter
 from django.http import HttpRequest, HttpResponse
 
 from maintenance.conf import config
+from maintenance.forecast.ahead import Ahead
 from maintenance.models import Action
 from maintenance.rules.records import Scope
 from maintenance.rules.states import waits_of
 from maintenance.status.current import LeaseStatus, Status
 from maintenance.status.diagnosis import task_and_job
 from maintenance.status.queues import queue_of
-from maintenance.status.timeline import last_used_at, read_timeline
+from maintenance.status.timeline import continued, last_used_at, read_timeline
 from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
@@ -20,6 +21,8 @@ from .listing import filtered, render_list, searched
 from .log import latest_actions
 
 _MOST_WAITERS = 50
+#: How far a timeline goes on past now, as a part of its period.
+_FUTURE = 0.5
 
 
 def lease_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
@@ -36,7 +39,10 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
     period = request.GET.get("period", "")
     if period not in PERIODS:
         period = _opening_period(status, lease)
-    timeline = read_timeline(status, lease.name, PERIODS[period].seconds)
+    seconds = PERIODS[period].seconds
+    ahead = Ahead.of_lease(status, lease.name, seconds * _FUTURE)
+    past = read_timeline(status, lease.name, seconds)
+    timeline = continued(past, ahead.future(lease.name, seconds * _FUTURE))
     queue = queue_of(status, lease)[:_MOST_WAITERS]
     return admin.render(
         request,
@@ -46,6 +52,7 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
         lease=lease,
         holds=[(lease.name, call) for call in lease.holders],
         queue=queue,
+        ahead=ahead,
         unlisted=lease.waiting - len(queue),
         periods=PERIODS,
         period=period,

@@ -6,6 +6,7 @@ from django.core.paginator import Paginator
 from django.http import Http404, HttpRequest, HttpResponse
 
 from maintenance.exceptions import OperationError
+from maintenance.forecast.ahead import Ahead
 from maintenance.status.current import Status
 from maintenance.status.parked import ParkedCalls, describe_stage
 from maintenance.wording import label
@@ -31,5 +32,6 @@ def parked_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
         name=name,
         job=job or "",
         paging=page,
+        ahead=Ahead.of_task(status, task),
         rows=[(call, describe_stage(call)) for call in page.object_list],
     )

@@ -4,6 +4,7 @@ from math import inf
 
 from django.http import Http404, HttpRequest, HttpResponse
 
+from maintenance.forecast.ahead import Ahead
 from maintenance.models import Action, PastStreak, Run
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Result, Scope
@@ -39,6 +40,8 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
     job = task.jobs().get(job_id) if task and job_id else None
     subject = (job.status if job else None) if job_id else task
     places = places_of(status, name, status.leases)
+    ahead = task and Ahead.of_task(status, task)
+    expected = ahead.sentences(subject) if ahead and subject else []
     return admin.render(
         request,
         status,
@@ -48,7 +51,8 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         task=task,
         job_id=job_id,
         subject=subject,
-        diagnosis=subject and diagnose(status, subject, other_jobs=False),
+        diagnosis=subject and diagnose(status, subject, other_jobs=False, expected=expected),
+        ahead=ahead,
         jobs=jobs[:_MOST_JOBS],
         job_count=len(jobs),
         schedules=task and sorted(task.facts.schedules, key=lambda s: s.due_at or inf),

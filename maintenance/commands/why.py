@@ -1,5 +1,6 @@
 from argparse import ArgumentParser, Namespace
 
+from maintenance.forecast.ahead import Ahead
 from maintenance.status.diagnosis import diagnose
 from maintenance.status.names import find_jobs, find_task
 
@@ -20,4 +21,5 @@ class Why(Subcommand):
         task = find_task(status, options.task)
         if options.job is not None:
             task = find_jobs(task, options.job)[0].status
-        self.say(*diagnose(status, task))
+        expected = Ahead.of_task(status, task).sentences(task)
+        self.say(*diagnose(status, task, expected=expected))

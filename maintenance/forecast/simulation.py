@@ -50,6 +50,7 @@ class Played(NamedTuple):
     until: float  # short of the scenario's end if the effort ran out
     doubt: Doubt | None  # the earliest
     starts: dict[object, Start]  # by `waiter_key`, for the calls that wait now
+    expired: set[str]  # the ids of the calls that expire while they wait
 
     @property
     def is_sure(self) -> bool:
@@ -81,6 +82,7 @@ class _Simulation:
         self._work_left: dict[str, float] = {}
         self._runs: dict[str, _Run] = {}
         self._starts: dict[object, Start] = {}
+        self._expired: set[str] = set()
         self._agenda: list[tuple[float, int, Callable[[_Run], None], _Run]] = []
         #: Ids of the runs that will step aside as soon as they have cause to.
         self._watchful: dict[str, None] = {}
@@ -108,7 +110,7 @@ class _Simulation:
             if call.wait and call.in_streak
         ]
         turns = [*self._turns, *running, *waiting]
-        return Played(self.scenario, turns, until, self._first_doubt, self._starts)
+        return Played(self.scenario, turns, until, self._first_doubt, self._starts, self._expired)
 
     def _step(self) -> None:
         memory, spells = self._memory, self._spells
@@ -151,6 +153,7 @@ class _Simulation:
             # An expired tick's wait goes on in the place that it leaves.
             if call.wait and call.state == Dropped(EXPIRED) and call.kind != Kind.TICK:
                 now = memory.time
+                self._expired.add(call.id)
                 self._turns.append(Turn(call, call.wait.waiting_since, now, now, started=False))
         for _, after in changes.calls:
             if after and after.kind == Kind.INLINE and after.stage == Stage.GRANTED:
@@ -167,7 +170,7 @@ class _Simulation:
             self._arrive(call, Delivery(woken_at=self._memory.time))
 
     def _arrive(self, call: Call, delivery: Delivery) -> None:
-        call.options, call.token = _never_expiring(call.options), str(next(self._numbers))
+        call.options, call.token = _never_expired(call.options), str(next(self._numbers))
         arrival = Arrival(call=call, process=_PROCESS, delivery=delivery)
         verdict = self._decide(lambda decision: arrive(decision, arrival))
         if isinstance(verdict, Started):
@@ -287,5 +290,5 @@ def _slice_end(call: Call) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _never_expiring(options: Options) -> Options:
+def _never_expired(options: Options) -> Options:
     return replace(options, lease_ttl=inf)

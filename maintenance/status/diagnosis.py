@@ -1,6 +1,6 @@
 """Why a task is in its state, in the words that the alert, the admin and `why` all use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from maintenance.rules.calls import Call
@@ -28,9 +28,11 @@ _REASONS: dict[str, str] = {
 }
 
 
-def diagnose(status: Status, task: TaskStatus, *, other_jobs: bool = True) -> list[str]:
+def diagnose(
+    status: Status, task: TaskStatus, *, other_jobs: bool = True, expected: Sequence[str] = ()
+) -> list[str]:
     """Plain sentences: the state first, and what to do about a bad one last."""
-    return [*explain(status, task, other_jobs=other_jobs), *next_step(status, task)]
+    return [*explain(status, task, other_jobs=other_jobs), *expected, *next_step(status, task)]
 
 
 def explain(status: Status, task: TaskStatus, *, other_jobs: bool = True) -> list[str]:

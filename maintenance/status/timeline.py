@@ -1,4 +1,4 @@
-"""Who held a lease over a stretch of time, and who waited meanwhile.
+"""Who held a lease over a stretch of time, who waited meanwhile, and who is expected to.
 
 The database sums runs into a fixed number of buckets for a fixed number of tasks, so the size of
 the answer does not depend on the number of runs. Each bucket keeps its exact first and last moment.
@@ -61,6 +61,8 @@ class Row:
     holds: list[Held] = field(default_factory=list)
     waits: list[Waited] = field(default_factory=list)
     streaks: list[Waited] = field(default_factory=list)
+    expected_holds: list[Held] = field(default_factory=list)
+    expected_waits: list[Waited] = field(default_factory=list)
     runs: int = 0
     failures: int = 0
     held: float = 0
@@ -73,6 +75,15 @@ class Row:
         self.strain = max(self.strain, seconds / limit)
 
 
+class Future(NamedTuple):
+    """What a forecast expects on one lease."""
+
+    end: float
+    until: float  # how far the forecast got
+    doubt: str  # why waits may be longer than this
+    bars: list[tuple[str, Held | Waited]]  # each with its task
+
+
 class Timeline(NamedTuple):
     start: float
     end: float
@@ -80,6 +91,7 @@ class Timeline(NamedTuple):
     unnamed: int  # how many tasks share the row `OTHERS`
     pauses: list[Pause]
     on_record: float  # seconds: less than its length on a site that is younger
+    future: Future | None = None  # it goes on from `end`
 
 
 def read_timeline(status: Status, lease: str, length: float) -> Timeline:
@@ -111,6 +123,31 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     on_record = status.now - max(start, records_begin(status, status.now))
     pauses = _pauses(lease, start)
     return Timeline(start, status.now, list(named.values()), len(rest), pauses, on_record)
+
+
+def continued(timeline: Timeline, future: Future) -> Timeline:
+    """With what is expected added to its rows. If nothing is, it still ends at the present."""
+    if not (future.bars or future.doubt or future.until < future.end):
+        return timeline
+    rows = {row.task: row for row in timeline.rows}
+    unnamed = set()
+    # Those that are to wait too long are the first to get a row of their own.
+    for task, bar in sorted(future.bars, key=lambda b: not getattr(b[1], "too_long", False)):
+        if task not in rows and len(rows) >= NAMED_TASKS:
+            unnamed.add(task)
+        name = OTHERS if task in unnamed else task
+        row = rows.get(name) or rows.setdefault(name, Row(name))
+        if isinstance(bar, Held):
+            row.expected_holds.append(bar)
+        else:
+            row.expected_waits.append(bar)
+    bucket = (timeline.end - timeline.start) / BUCKETS
+    for row in rows.values():
+        row.expected_holds = list(_joined_holds(row.expected_holds, bucket))
+        row.expected_waits = list(_joined_waits(row.expected_waits, bucket))
+    return timeline._replace(
+        rows=list(rows.values()), unnamed=max(timeline.unnamed, len(unnamed)), future=future
+    )
 
 
 def last_used_at(lease: str) -> float | None:

@@ -10,6 +10,7 @@ from django.utils.safestring import mark_safe
 
 from maintenance import times, wording
 from maintenance.beat import periodic_tasks
+from maintenance.forecast.ahead import Ahead
 from maintenance.links import page_url
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Pause
@@ -126,6 +127,20 @@ def due(context: RequestContext, schedules: Schedule | list[Schedule]) -> str:
     moment = when(context, first.due_at)
     missed = first.is_missed(context["now"])
     return format_html('<strong class="alarm">missed, {}</strong>', moment) if missed else moment
+
+
+@register.simple_tag(takes_context=True)
+def expected_start(context: RequestContext, ahead: Ahead, call: Call) -> str:
+    if (expected := ahead.start_of(call)) is None:
+        return "-"
+    at, is_bound, note = expected
+    moment = "unknown" if at is None else when(context, at) if at > context["now"] else "now"
+    if not is_bound:
+        return moment
+    later = "" if at is None else " or later"
+    return format_html(
+        '{}{}<div class="quiet">{}</div>', moment, later, prose(wording.printable(note))
+    )
 
 
 @register.simple_tag(takes_context=True)

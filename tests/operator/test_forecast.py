@@ -1,6 +1,7 @@
-"""`maintenance forecast`, on real history, queues and schedules."""
+"""`maintenance forecast` and expected starts, on real history, queues and schedules."""
 
 import json
+import re
 
 import pytest
 from celery.schedules import crontab
@@ -8,12 +9,15 @@ from celery.schedules import crontab
 from maintenance import current_hold, shared
 from maintenance.beat import tracking
 from maintenance.commands import forecast as command
+from maintenance.forecast import ahead
 from maintenance.models import Run
 from maintenance.store import write_access
+from maintenance.values import utc
 from tests.contract.stage import table_away
 
+from .admin_pages import rows, url, words
 from .command_tools import maintenance
-from .watched import go_to, moment
+from .watched import go_to, moment, now
 
 pytest.importorskip("django_celery_beat")
 
@@ -261,3 +265,77 @@ def test_hours(stage, text, seconds):
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "soon", "745"])
 def test_wrong_hours(stage, text):
     assert "--hours" in maintenance("forecast", f"--hours={text}").error
+
+
+def behind_a_sync(stage, *, history=True, **options):
+    """A backup waits for a sync that is ten minutes into its usual hour."""
+    sync, backup = stage.task("sync", time_slice=DAY), taking(stage, "backup", 1200, max_wait=900)
+    stage.call(backup)
+    if history:
+        held = stage.start(sync)
+        stage.pass_time(HOUR + 20)
+        held.end()
+    held = stage.start(sync)
+    stage.pass_time(600)
+    stage.call(backup, **options)
+    return held, backup
+
+
+def test_why_and_the_pages_give_each_waiting_call_its_expected_start(stage, admin_client):
+    _, backup = behind_a_sync(stage)
+    stage.call(backup)
+    sentence = "Its next call is expected to start in 50 min, at "
+    assert sentence in maintenance("why", "backup").out
+    assert "expected" not in maintenance("why", "sync").out
+
+    task_page = admin_client.get(url("task_detail", name="backup"))
+    assert sentence in words(task_page.text)
+    for page in (task_page, admin_client.get(url("lease_detail", name="heavy"))):
+        assert "in 50 min" in str(rows(page, "queue"))
+    first, second = rows(admin_client.get(url("task_parked", name="backup")), "parked")
+    assert ("in 50 min" in first, "in 70 min" in second) == (True, True)
+
+
+def test_progress_tells_more_than_history(stage):
+    held, _ = behind_a_sync(stage)
+    held.hold.checkpoint(done=0, total=100)
+    stage.pass_time(620)
+    held.hold.checkpoint(done=50, total=100)
+    assert "expected to start in 10 min" in maintenance("why", "backup").out
+
+
+def test_no_start_is_made_up(stage, admin_client):
+    behind_a_sync(stage, history=False)
+    assert "has no expected start: sync has no history." in maintenance("why", "backup").out
+    page = admin_client.get(url("lease_detail", name="heavy"))
+    assert "unknown sync has no history" in str(rows(page, "queue"))
+    assert "Waits may be longer than expected: sync has no history." in page.text
+
+
+def test_nor_behind_a_run_that_has_far_outlasted_its_history(stage):
+    behind_a_sync(stage)
+    stage.pass_time(3 * HOUR)
+    assert "no expected start: sync has run far longer" in maintenance("why", "backup").out
+
+
+def test_nor_for_a_call_that_will_have_expired(stage):
+    behind_a_sync(stage, expires=utc(now() + 2 * HOUR))
+    assert "it is expected to expire first" in maintenance("why", "backup").out
+
+
+def test_the_timeline_goes_on_past_now(stage, admin_client):
+    behind_a_sync(stage)
+    page = admin_client.get(url("lease_detail", name="heavy", period="day")).text
+    bars = re.findall(r'<rect class="expected[^"]*" x="(.*?)%" width="(.*?)%"', page)
+    minutes = sorted((round(float(x) * 21.6 - 1440), round(float(w) * 21.6)) for x, w in bars)
+    assert minutes == [(0, 50), (50, 20)]
+    assert '<span class="alarm">expected wait 50 min</span>' in page
+    assert "Not forecast" not in page
+
+
+def test_a_page_says_how_far_its_forecast_got(stage, admin_client, monkeypatch):
+    monkeypatch.setattr(ahead, "PAGE", ahead.PAGE._replace(effort=1))
+    behind_a_sync(stage)
+    page = words(admin_client.get(url("lease_detail", name="heavy", period="day")).text)
+    assert ("covers only the next 50 min" in page, "Not forecast" in page) == (True, True)
+    assert "or later: the forecast goes no further." in maintenance("why", "backup").out
