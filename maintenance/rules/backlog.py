@@ -10,7 +10,7 @@ A call is also backlogged while too many of its task's wakes are still on their 
 from collections.abc import Iterator
 from functools import lru_cache
 
-from . import shares
+from . import crowds, shares
 from .calls import Call, Kind
 from .decision import Decision
 from .digests import digest
@@ -57,7 +57,7 @@ def file(decision: Decision, call: Call) -> None:
     """Put a call that has just become ready where it belongs among its task's others."""
     if call.kind == Kind.INLINE:
         return
-    decision.calls.load(call.leases)
+    crowds.read_own(decision, call)
     forward = _forward(decision, call)
     waiting = sorted((c for c in forward if c.stage not in _PLACED), key=_job_order)
     room = max(0, width(call, decision.slots) - (len(forward) - len(waiting)))
@@ -107,7 +107,7 @@ def _rising_on_leases(decision: Decision, member: Call, seen: set[str]) -> Itera
 
 def promote(decision: Decision, call: Call, departed: Call) -> None:
     """The call joins as of its task's latest turn, as if it had been sent to the back each time."""
-    decision.calls.load(call.leases)
+    crowds.read_own(decision, call)
     stored = decision.calls.as_stored(departed.id)
     others = (c for lease in call.leases for c in decision.calls.claiming(lease))
     moments = [call.place.joined_at]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -60,6 +61,14 @@ class Place(NamedTuple):
     sequence: int
 
 
+class Distant(NamedTuple):
+    """Where a ready call is listed instead, far back in a long queue. See `crowds`."""
+
+    backlog: str
+    position: float
+    job_backlog: str
+
+
 _NO_ORIGIN, _NOT_NESTED, _NO_WAKE, _NEW = Origin(), Nesting(), Wake(), New()
 
 
@@ -86,6 +95,7 @@ class Call:
     wake: Wake = _NO_WAKE
     due_at: float | None = None  # when a sweeper must next look at it
     state: StageData = _NEW
+    distant: Distant | None = None
     progress: Progress | None = None  # written by checkpoints, never by a decision
 
     def copy(self) -> "Call":
@@ -95,7 +105,7 @@ class Call:
     def enter(self, state: StageData) -> None:
         if type(state) is not type(self.state) and type(state) not in TRANSITIONS[type(self.state)]:
             raise AssertionError(f"A call cannot go from {self.stage} to {state.stage}.")
-        self.state = state
+        self.state, self.distant = state, None
 
     def amend(self, **changes: Any) -> None:
         """Change fields of the present stage."""
@@ -134,10 +144,15 @@ class Call:
 
     @property
     def claimed(self) -> tuple[str, ...]:
-        """The leases that it is listed under."""
+        """The leases that it holds or competes for."""
         if isinstance(self.state, Throttled):
             return self.state.rated_leases
         return self.leases if self.state.stage in CLAIMING else ()
+
+    @property
+    def listed(self) -> tuple[str, ...]:
+        """The leases under which it is stored."""
+        return () if self.distant else self.claimed
 
     def holds_shared(self, lease: str) -> bool:
         """Such holders are listed apart, so that however many there are, few have to be read."""
@@ -179,6 +194,12 @@ class Call:
 
     def hold_expired(self, now: float) -> bool:
         return isinstance(self.state, Running) and self.state.held_until <= now
+
+
+@lru_cache(maxsize=1024)
+def crowd_key(lease: str, task: str = "") -> str:
+    """Lists the distant calls of a lease, or just those of one task."""
+    return digest("distant", lease, task)
 
 
 def schedule_key(task: str, schedule: str) -> str:

@@ -11,7 +11,7 @@ from .jobs import JobKind
 from .queue import Slots
 from .rates import Rates, StartLog
 from .records import DroppedTick, EndedStreak, JobState, PastRun, Pause, Run, Streak
-from .stages import InBacklog, Lapsed, StageData
+from .stages import InBacklog, Lapsed, Stage, StageData
 
 
 class Source(Protocol):
@@ -87,7 +87,8 @@ class Calls:
         self._source = source
         self._stored: dict[str, Call] = {}
         self._working: dict[str, Call] = {}
-        self._leases: set[str] = set()
+        #: For each lease that is loaded, how many ready calls were stored under it.
+        self.listed_ready: dict[str, int] = {}
         self._whole_backlogs: set[str] = set()
         self._all_sharers_read: set[str] = set()
         #: By task, how many of the calls read were waiting when the decision began.
@@ -124,9 +125,10 @@ class Calls:
 
     def load(self, leases: Iterable[str]) -> None:
         """Read everyone who competes for these leases, or holds a slot of one."""
-        if missing := set(leases) - self._leases:
-            self.adopt(self._source.claims(missing))
-            self._leases |= missing
+        if missing := set(leases) - self.listed_ready.keys():
+            self.adopt(found := list(self._source.claims(missing)))
+            ready = [x for call in found if call.stage == Stage.READY for x in call.leases]
+            self.listed_ready |= {lease: ready.count(lease) for lease in sorted(missing)}
 
     def load_shared_holder(self, lease: str, now: float) -> bool:
         """Read one that has not expired, or else all of them. True if that found any more."""
@@ -154,7 +156,7 @@ class Calls:
             self.adopt(found)
 
     def are_loaded(self, leases: Iterable[str]) -> bool:
-        return self._leases.issuperset(leases)
+        return all(lease in self.listed_ready for lease in leases)
 
     def claiming(self, lease: str) -> list[Call]:
         self.load([lease])
@@ -256,6 +258,8 @@ class Decision:
         self.can_send = can_send
         #: The id of the call that is in a worker's hands now, and so needs no wake.
         self.arriving = ""
+        #: By lease: how many of its distant calls have been read, and up to which deadline.
+        self.horizons: dict[str, tuple[int, float]] = {}
         self.calls = Calls(source)
         self.streaks = Streaks(source, self.calls)
         self.changes = Changes(source.counter())

@@ -8,7 +8,7 @@ from itertools import takewhile
 from math import inf
 from typing import Any
 
-from .calls import Call
+from .calls import Call, Distant
 from .decision import Changes
 from .rates import StartLog
 from .records import JobState, PastRun, Pause, Result, Streak
@@ -22,14 +22,15 @@ _TIMERS = ("timers",)
 def _entries(call: Call) -> Iterator[tuple[_Index, _Entry]]:
     """Where a call is listed. These stand in for the indexes of its table."""
     state, plain = call.state, (call.id,)
-    for lease in call.claimed:
+    for lease in call.listed:
         yield ("shared" if call.holds_shared(lease) else "claims", lease), plain
     if call.origin.twin:
         yield ("twins", call.origin.twin), plain
-    if isinstance(state, InBacklog):
-        yield ("backlog", state.backlog), (state.position, state.sequence, call.id)
-    if isinstance(state, Backlogged):
-        yield ("heads", state.job_backlog), plain
+    filed = call.distant or state
+    if isinstance(filed, InBacklog | Distant):
+        yield ("backlog", filed.backlog), (filed.position, call.place.sequence, call.id)
+    if isinstance(filed, Backlogged | Distant):
+        yield ("heads", filed.job_backlog), plain
     if state.stage in WAKING:
         yield ("waking", call.task, call.origin.app, call.origin.queue), plain
     if call.wait and call.in_streak:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
-from . import backlog, shares, streaks, throttling
+from . import backlog, crowds, shares, streaks, throttling
 from .calls import Call, Kind
 from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
@@ -56,12 +56,12 @@ def decide(
     decision = Decision(source, slots, can_send, rates)
     value = event(decision)
     _touch_due(decision)
-    settle(decision)
-    verdicts = _verdicts(decision)
+    verdicts = settle(decision)
     for call in decision.calls.all():
         # Backlogs are read by their task's count of deferred calls, so every filed call is one.
         if call.wait is None and (verdicts.get(call.id) or isinstance(call.state, InBacklog)):
             streaks.defer(decision, call, verdicts.get(call.id) or Block(Reason.QUEUED_BEHIND))
+    crowds.set_apart(decision, verdicts)
     _follow_blockers(decision, verdicts)
     for call in decision.calls.all():
         call.due_at = _next_timer(decision, call)
@@ -78,11 +78,11 @@ def decide(
 def settle(decision: Decision) -> Verdicts:
     """Grant what has become free on the touched leases, and say what blocks the other calls."""
     calls = decision.calls
-    verdicts: Verdicts = {}
-    rounds = 0
-    while any(pending := calls.take_touched()):
-        touched, leases = pending
+    rounds, (touched, leases) = 0, calls.take_touched()
+    while True:
         calls.load(leases)
+        for call in touched:
+            crowds.read_own(decision, call)
         for call in calls.all():
             if call in calls:
                 _let_time_pass(decision, call)
@@ -93,7 +93,9 @@ def settle(decision: Decision) -> Verdicts:
         if verdicts and not throttling.apply_rates(decision, verdicts):
             _grant(decision, verdicts)
         _touch_due(decision)
-    return verdicts
+        touched, leases = calls.take_touched()
+        if not (touched or leases):
+            return verdicts
 
 
 def _touch_due(decision: Decision) -> None:
@@ -169,13 +171,13 @@ def _refill(decision: Decision, touched: list[Call], *, promote: bool) -> bool:
 def _verdicts(decision: Decision) -> Verdicts:
     calls = decision.calls
     known = {c.id: c for c in calls.all() if c.stage in QUEUEING and calls.are_loaded(c.claimed)}
-    if not known:
-        return {}
-    everyone = blocks(calls.all(), decision.slots, decision.pauses, decision.now)
+    everyone = blocks(calls.all(), decision.slots, decision.pauses, decision.now) if known else {}
     verdicts = {call_id: block for call_id, block in everyone.items() if call_id in known}
     # Shared holders are read only when nothing else stops a plain call.
     wanted = (x for i, block in verdicts.items() if not block for x in known[i].plain_leases)
-    if any(calls.load_shared_holder(lease, decision.now) for lease in wanted):
+    if crowds.read_further(decision, verdicts) or any(
+        calls.load_shared_holder(lease, decision.now) for lease in wanted
+    ):
         return _verdicts(decision)
     return verdicts
 
@@ -215,14 +217,25 @@ def _take_over(decision: Decision, call: Call) -> None:
                 lose(decision, holder, EXPIRED)
 
 
+def _blocks_by_task(
+    calls: dict[str, Call], deferred: list[Call], verdicts: Verdicts
+) -> dict[str, Block]:
+    blocked: dict[str, Block] = {}
+    for call_id in (*(call.id for call in reversed(deferred)), *verdicts):
+        if (block := verdicts.get(call_id)) and not calls[call_id].distant:
+            blocked.setdefault(calls[call_id].task, block)
+    # Few decisions read a distant call, so no one blocker would stay true of it.
+    for call in calls.values():
+        if call.distant and call.id in verdicts:
+            blocked.setdefault(call.task, Block(Reason.QUEUED_BEHIND))
+    return blocked
+
+
 def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
     """Keep each streak's blocker, and the time charged to it, current between deferrals."""
     calls = {call.id: call for call in decision.calls.all()}
     deferred = [call for call, _ in decision.effects.deferrals]
-    blocked: dict[str, Block] = {}
-    for call_id in (*(call.id for call in reversed(deferred)), *verdicts):
-        if block := verdicts.get(call_id):
-            blocked.setdefault(calls[call_id].task, block)
+    blocked = _blocks_by_task(calls, deferred, verdicts)
     versions = (v for change in decision.calls.versions() if change[0] != change[1] for v in change)
     changed = {call.task for call in (*deferred, *versions) if call and call.wait}
     decision.streaks.load(changed | blocked.keys())

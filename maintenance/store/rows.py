@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from maintenance.rules.calls import Call, Kind, Nesting, Origin, Wait, Wake
+from maintenance.rules.calls import Call, Distant, Kind, Nesting, Origin, Wait, Wake
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from, options_text
 from maintenance.rules.progress import Progress
@@ -18,7 +18,7 @@ from maintenance.rules.stages import CLAIMING, TRANSITIONS, WAITING, Stage, Thro
 from .session import Row
 
 _STATES = {state.stage: (state, [f.name for f in fields(state)]) for state in TRANSITIONS}
-_PARTS = ("job", "origin", "nesting", "wait", "wake", "state", "progress")
+_PARTS = ("job", "origin", "nesting", "wait", "wake", "state", "distant", "progress")
 _OWN_FIELDS = (*(field.name for field in fields(Call) if field.name not in _PARTS), "stage")
 _JOB_FIELDS = tuple(f"job_{name}" for name in Job._fields)
 _CALL_FIELDS = (
@@ -58,6 +58,7 @@ _job, _origin, _nesting, _wait, _wake = (
     for names in (_JOB_FIELDS, Origin._fields, Nesting._fields, Wait._fields, Wake._fields)
 )
 _progress, _rated_leases = _picker(Progress._fields), _picker(["rated_leases"])
+_distant = _picker(Distant._fields)
 _own_values = attrgetter(*_OWN_FIELDS)
 _state_values = {stage: _picker(names) for stage, (_, names) in _STATES.items()}
 
@@ -78,6 +79,7 @@ def call_from(row: Row) -> Call:
         wait=wait[0] and Wait(*wait),
         wake=Wake(*_wake(row)),
         state=state,
+        distant=Distant(*_distant(row)) if stage == Stage.READY and _distant(row)[0] else None,
         progress=None if progress[0] is None else Progress(*progress),
     )
 
@@ -93,6 +95,7 @@ def call_row(call: Call) -> dict[str, object]:
     row.update(zip(Nesting._fields, map(_names_text, call.nesting), strict=True))
     row.update(zip(Wait._fields, call.wait or (), strict=False))
     row.update(zip(Wake._fields, call.wake, strict=True))
+    row.update(zip(Distant._fields, call.distant or (), strict=False))
     for name in _STATES[call.stage][1]:
         row[name] = column_value(getattr(call.state, name))
     return {name: value for name, value in row.items() if value is not None}

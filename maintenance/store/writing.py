@@ -51,8 +51,8 @@ def _save_calls(session: Session, changes: list[CallChange]) -> None:
 
 def _save_claims(session: Session, changes: list[CallChange]) -> None:
     def claims(calls: Iterable[Call | None]) -> dict[str, tuple[tuple[str, bool], ...]]:
-        listed = (call for call in calls if call and call.claimed)
-        return {c.id: tuple((lease, c.holds_shared(lease)) for lease in c.claimed) for c in listed}
+        listed = (call for call in calls if call and call.listed)
+        return {c.id: tuple((lease, c.holds_shared(lease)) for lease in c.listed) for c in listed}
 
     before, after = claims(old for old, _ in changes), claims(new for _, new in changes)
     if gone := dict(before.items() - after.items()):

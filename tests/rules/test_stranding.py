@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from maintenance.rules import endings, ticks
+from maintenance.rules import crowds, endings, ticks
 from maintenance.rules.calls import Kind
 from maintenance.rules.rates import Rate
 from maintenance.rules.records import RELEASED, Block, Result, Scope, StreakEnd
@@ -127,8 +127,9 @@ USUAL = [Story.do_send] * 4 + [Story.do_deliver, Story.do_end, Story.do_wait] * 
 RARE = [step for name, step in vars(Story).items() if name.startswith("do_") and step not in USUAL]
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
-def test_no_call_is_stranded(first_seed):
+@pytest.mark.parametrize(("first_seed", "front"), [(1500, crowds.FRONT), (2100, 1), (200, 1)])
+def test_no_call_is_stranded(first_seed, front, monkeypatch):
+    monkeypatch.setattr(crowds, "FRONT", front)
     for seed in range(first_seed, first_seed + 100):
         story = Story(seed)
         steps = USUAL + story.random.sample(RARE, 4)
