@@ -25,6 +25,14 @@ def defer(decision: Decision, call: Call, block: Block) -> None:
     decision.effects.deferrals.append((call, copy(streak)))
 
 
+def recount(decision: Decision, task: str, waiting: int, since: float) -> None:
+    """Make a streak that has been tampered with agree with the calls that wait."""
+    made_anew = Streak(task=task, opened_at=since, since=since, latest=since, count=waiting)
+    streak = decision.streaks.get(task) or made_anew
+    streak.waiting, streak.since = waiting, min(streak.since, since)
+    decision.streaks.put(task, streak)
+
+
 def repeat_announcement(decision: Decision, call: Call, token: str) -> None:
     """The process with this token parked the call, but the reply to its commit was lost."""
     if call.token == token and call.has_message and (streak := decision.streaks.get(call.task)):

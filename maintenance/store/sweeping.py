@@ -5,7 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 from maintenance.celery import apps as celery_apps
-from maintenance.rules import endings
+from maintenance.rules import endings, streaks
 from maintenance.rules.calls import Call, Kind
 from maintenance.rules.decision import Decision
 from maintenance.rules.options import options_text
@@ -15,7 +15,7 @@ from maintenance.rules.stages import Stage
 
 from . import database
 from .reading import CLAIMED_CALLS
-from .rows import UNSTARTED_STAGES
+from .rows import UNSTARTED_STAGES, WAITING_STAGES
 from .session import Session, marks
 from .transactions import Transaction, decide
 
@@ -107,7 +107,28 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
 
     if outdated:
         decide(event)
-    # Here and now: a worker of the previous deploy would look with the old setting.
+    _visit_queues()  # here and now: a worker of the previous deploy would use the old settings
+
+
+def recount_streaks() -> None:
+    """Backlogs are found through their streak's count, and a project may delete a `Deferral`."""
+    miscounted = (
+        "SELECT w.task, w.calls, w.since FROM (SELECT task, COUNT(*) AS calls, "
+        f"MIN(deferred_since) AS since FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) "
+        "AND deferred_since IS NOT NULL GROUP BY task) w LEFT JOIN maintenance_deferral d "
+        "ON d.task_name = w.task WHERE w.calls <> COALESCE(d.waiting, 0)"
+    )
+
+    def event(tx: Transaction) -> None:
+        for task, calls, since in tx.session.select(miscounted):
+            streaks.recount(tx.decision, task, calls, since)
+
+    if database.main.run(lambda session: session.select(miscounted)):
+        decide(event)
+        _visit_queues()
+
+
+def _visit_queues() -> None:
     one_of_each = "SELECT MIN(id) FROM maintenance_call WHERE backlog IS NOT NULL GROUP BY backlog"
     queueing = f"stage IN ('{Stage.READY}', '{Stage.THROTTLED}')"
     in_batches(ids_where(f"{queueing} OR id IN ({one_of_each})"), _visit)

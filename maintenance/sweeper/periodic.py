@@ -16,6 +16,7 @@ STEPS: dict[str, tuple[float, Callable[[], object]]] = {
     "schedules": (10, clocks.start),
     "alerts": (5, review.review),
     "restores": (30, sweeping.look_for_restore),
+    "streaks": (30, sweeping.recount_streaks),
     "prune": (15, pruning.prune),
     "ageing": (60, lambda: ageing.age_out_jobs(periodic_tasks.scheduled_elsewhere())),
 }

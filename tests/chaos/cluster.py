@@ -66,7 +66,11 @@ class Cluster:
             broker_url=self.broker.url,
             settings={
                 "CELERY_RESULT_BACKEND": self.redis.results_url,
-                "MAINTENANCE": {"LEASE_TTL": workload.LEASE_TTL, "SLOTS": workload.SLOTS},
+                "MAINTENANCE": {
+                    "LEASE_TTL": workload.LEASE_TTL,
+                    "SLOTS": workload.SLOTS,
+                    "RATES": workload.RATES,
+                },
             },
         )
         site.settings.setdefault("CELERY_BROKER_TRANSPORT_OPTIONS", {}).update(self.broker.options)

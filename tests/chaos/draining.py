@@ -10,7 +10,7 @@ PATIENCE = 120
 _REDELIVERY_SECONDS = 5
 
 
-def drain(cluster):
+def drain(cluster, calls):
     """Return a description of each thing that is left over."""
     if left := _wait_for_ticks(cluster):
         return left
@@ -18,7 +18,7 @@ def drain(cluster):
     if left := _settle(cluster):
         return left
     # A streak rightly outlasts a run that failed or was lost. One success of each has to end it.
-    for task in (*workload.TICKS, *workload.SHARES, "drill"):
+    for task in (*workload.TICKS, *workload.shares_for(calls), "drill"):
         cluster.send(Order(f"last-{task}", task, {"repaired": True} if task == "broken" else {}))
     return _settle(cluster) or [f"the streak of {task}" for task in cluster.site.streaks()]
 

@@ -37,6 +37,7 @@ class Visit:
     ended_at: float | None = None
     how: str = ""
     leases: list[str] = field(default_factory=list)
+    shared: list[str] = field(default_factory=list)
     fence: int = 0
     units: list[int] = field(default_factory=list)
 
@@ -169,7 +170,7 @@ def _note(visit, entry):
     match entry["event"]:
         case "start":
             visit.started_at, visit.leases = entry["at"], entry["leases"]
-            visit.fence = entry["fence"]
+            visit.shared, visit.fence = entry["shared"], entry["fence"]
         case "unit":
             visit.units.append(entry["number"])
         case "end":

@@ -40,7 +40,7 @@ def run(*, seed, calls, faults, workers=3, kills=0, keep=None, progress=lambda *
         began = time.monotonic()
         injected = storm.blow(cluster, seed, calls, faults, progress)
         calmed = time.monotonic()
-        leftovers = drain(cluster)
+        leftovers = drain(cluster, calls)
         drained = time.monotonic()
 
         gathered = gather(cluster)

@@ -5,10 +5,11 @@ import logging
 import time
 
 from celery import shared_task, signals
+from celery.schedules import crontab
 from django.dispatch import receiver
 from kombu import Producer
 
-from maintenance import Defer, LeasedTask, current_hold
+from maintenance import Defer, LeasedTask, current_hold, shared
 from maintenance.celery.messages import BOUNCE_HEADER
 from maintenance.signals import task_deferred
 from tests.chaos.workload import ACKS_LATE
@@ -53,15 +54,16 @@ def witness_deferral(outcome, **_):
         record("deferred", of=outcome.task_name, since=since, latest=latest, count=outcome.count)
 
 
-def witnessed(*leases, **options):
+def witnessed(*plain, shares=(), **options):
     """Register a guarded task whose body tells the witness when it starts and how it ends."""
+    leases = [*plain, *map(shared, shares)]
 
     def register(function):
         @functools.wraps(function)
         def body(task, tenant=0, other=0, disk=0, seconds=0.02, **kwargs):
             names = {lease.format(tenant=tenant, other=other, disk=disk) for lease in leases}
             try:
-                record("start", leases=sorted(names), fence=current_hold().fence)
+                record("start", leases=sorted(names), shared=shares, fence=current_hold().fence)
                 time.sleep(seconds)
                 function(task, **kwargs)
                 record("end", how="returned")
@@ -131,6 +133,26 @@ def summarize(task):
 @witnessed("io", max_wait=20)
 def download(task):
     """Shares a lease of several slots."""
+
+
+@witnessed(shares=["api"], key="{tenant}")
+def fetch(task):
+    """Waits for a rate alone, which its tenants share."""
+
+
+@witnessed("disk-{disk}", shares=["db"], max_wait=20)
+def query(task):
+    """Runs beside others like it, but never beside a dump."""
+
+
+@witnessed("db", shares=["api"], max_wait=20)
+def dump(task):
+    """Needs a rate, and all the shared holders gone."""
+
+
+@witnessed("night", window=crontab(minute="*/2"), stay_in_window=True)
+def nightly(task):
+    work_through_units(count=5)
 
 
 @witnessed("disk-{disk}", "io", max_wait=30)

@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.servers("redis-server"), pytest.mark.timeout(600)]
 #: By the promise it breaks: code that is appended to modules in a copy of the package.
 SABOTAGE = {
     "slots": {"conf.py": "Config.slots_of = lambda self, lease: 4"},
+    "rates": {"conf.py": "Config.rate_of = lambda self, lease: None"},
     "fences": {"store/locks.py": "Locks.store_counter = lambda *_: None"},
     "no lost call": {
         "rules/endings.py": "def _step_aside(decision, call, _): decision.calls.remove(call)"
@@ -51,7 +52,7 @@ def test_checker_catches_a_broken_build_and_passes_a_sound_one(tmp_path, monkeyp
     for module, code in SABOTAGE.get(promise, {}).items():
         with (tmp_path / "maintenance" / module).open("a") as source:
             source.write(f"\n{code}\n")
-    monkeypatch.setattr(workload, "SHARES", CROWDED)
+    monkeypatch.setattr(workload, "SHARES", {"fetch": 1} if promise == "rates" else CROWDED)
     monkeypatch.setattr(workload, "MEAN_SECONDS", 0.05)
     # A decision looks at no backlog of a task without a streak, so both of these strand calls.
     if promise in ("drained", "streaks"):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 #: A process frozen in a transaction can hold up another's renewal for three seconds.
 LEASE_TTL = 5
 SLOTS = {"io": 3, "disk-*": 2, "reports": 2}
+#: Starts a second.
+RATES = {"api": 8}
 TENANTS = 400
 DISKS = 4
 #: A tenant sends so many calls in a row on average, which makes most of them wait.
@@ -28,6 +30,9 @@ SHARES = {
     "summarize": 10,
     "transfer": 3,
     "download": 3,
+    "fetch": 3,
+    "query": 3,
+    "dump": 0.2,
     "archive": 2,
     "flaky": 1,
     "broken": 0.5,
@@ -36,6 +41,9 @@ SHARES = {
     "sync": 0.15,
     "migrate": 0.15,
 }
+#: Its window is shut every other minute, which only a long run has time for.
+LONG_RUN_SHARES = {"nightly": 0.3}
+LONG_RUN = 10_000
 
 
 class Order(NamedTuple):
@@ -49,9 +57,13 @@ class Order(NamedTuple):
     priority: int | None = None
 
 
+def shares_for(count):
+    return SHARES | (LONG_RUN_SHARES if count >= LONG_RUN else {})
+
+
 def orders(random, count):
-    tenant = 0
-    for number, task in enumerate(random.choices(list(SHARES), SHARES.values(), k=count)):
+    tenant, shares = 0, shares_for(count)
+    for number, task in enumerate(random.choices(list(shares), shares.values(), k=count)):
         if random.random() < 1 / BURST:
             tenant = random.randrange(TENANTS)
         kwargs = {

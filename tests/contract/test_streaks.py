@@ -13,6 +13,7 @@ from maintenance.operations import actions
 from maintenance.signals import task_deferred
 from maintenance.status.current import read_status
 from maintenance.store.sweeping import cancel_revoked
+from maintenance.sweeper import periodic
 
 from .stage import state, streak, table_away
 
@@ -227,3 +228,21 @@ def test_forgetting_one_lease_clears_its_failure_and_drops_no_call(stage):
     assert (state("sync"), waiting.state) == ("waiting", "DEFERRED")
     with pytest.raises(OperationError, match="Nothing is on record"):
         actions.forget_jobs(read_status().task("sync"), actions.operator("ops"), lease="tenant-0")
+
+
+@pytest.mark.parametrize("deferred_again", [False, True])
+def test_deleting_a_streak_by_hand_strands_no_call(stage, deferred_again):
+    sync = stage.task("sync")
+    holder = stage.start(stage.task("backup"))
+    results = [stage.call(sync) for _ in range(5)]
+    since = streak("sync").deferred_since
+    streak("sync").delete()
+    results += [stage.call(sync)] if deferred_again else []
+    holder.end()
+    stage.execute(stage.messages())
+
+    periodic.run_all()
+    assert abs(streak("sync").deferred_since - since).total_seconds() < 60
+    stage.work()
+    assert [result.state for result in results] == ["SUCCESS"] * len(results)
+    assert streak("sync") is None

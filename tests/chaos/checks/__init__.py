@@ -25,6 +25,8 @@ def check(evidence):
     verdict = Verdict()
     for each in (
         exclusion.slots,
+        exclusion.rates,
+        exclusion.windows,
         exclusion.fences,
         calls.history,
         calls.repeats,

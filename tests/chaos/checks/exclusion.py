@@ -1,8 +1,8 @@
-"""No lease has more holders than slots, and its fences only grow."""
+"""No lease has more holders than it admits or more starts than its rate, and fences only grow."""
 
 from collections import defaultdict
 
-from tests.chaos.workload import LEASE_TTL, slots_of
+from tests.chaos.workload import LEASE_TTL, RATES, slots_of
 
 
 def slots(evidence, verdict):
@@ -12,10 +12,10 @@ def slots(evidence, verdict):
         for run in runs:
             now = run.started_at
             at_work = [other for other in (*at_work, run) if other.stopped_at > now]
-            if len(at_work) <= slots_of(lease):
+            if _admits(lease, at_work):
                 continue
             expired = [other for other in at_work if _had_expired(evidence, other, now)]
-            if len(at_work) - len(expired) > slots_of(lease):
+            if not _admits(lease, [other for other in at_work if other not in expired]):
                 verdict.violation("slots", f"{lease} at {now}: {[r.attempt for r in at_work]}")
             for other in expired:
                 overlapping_since[other] = min(now, overlapping_since.get(other, now))
@@ -24,6 +24,27 @@ def slots(evidence, verdict):
         thaws = [end for began, end in evidence.silences(run.pid) if began < since < end]
         able_since = min(max([since, *thaws]), run.stopped_at)
         verdict.outlived.append((run.stopped_at - since, run.stopped_at - able_since))
+
+
+def _admits(lease, runs):
+    plain = sum(lease not in run.shared for run in runs)
+    return plain == 0 or plain == len(runs) <= slots_of(lease)
+
+
+def rates(evidence, verdict):
+    """By the database's record, as a fault can hold up a body after its lease has been taken."""
+    for lease, per_second in RATES.items():
+        holds = filter(None, map(evidence.hold_of, _runs_by_lease(evidence)[lease]))
+        starts = sorted(hold.started_at for hold in holds)
+        for first, one_too_many in zip(starts, starts[per_second:], strict=False):
+            if one_too_many < first + 1:
+                verdict.violation("rates", f"{lease} was taken too often from {first}")
+
+
+def windows(evidence, verdict):
+    for hold in evidence.holds:
+        if hold.task == "nightly" and hold.started_at // 60 % 2:
+            verdict.violation("windows", f"{hold} started outside its window")
 
 
 def _had_expired(evidence, run, now):
