@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.fairness import crowds, hand_overs, neighbours, scale, tenants
+from benchmarks.fairness import crowds, hand_overs, neighbours, scale, sharing, tenants
 from benchmarks.fairness.systems import SYSTEMS
 from benchmarks.figures import interleaved, progress, spread, table
 from benchmarks.options import picked
@@ -17,6 +17,8 @@ OURS_ALONE = {
     "fan-out": scale.fan_out,
     "neighbours": neighbours.beside_contention,
     "decisions": crowds.decisions,
+    "rate": sharing.rate,
+    "shared": sharing.beside_shared_holders,
     "free": neighbours.free_leases,
 }
 

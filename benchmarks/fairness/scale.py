@@ -39,24 +39,31 @@ def fan_out(options):
             ours.hold(site, "serial")
             ours.send(site, "serial", calls("fan", count))
             ours.wait_until_stored(site, count + 1)
+            cpu = -_cpu_seconds(site)
             site.open_gate("held")
             wait_for_entries(site, WARM_UP + 2 + count)
+            cpu += _cpu_seconds(site)
             runs = runs_of(site, "fan")
         require(len(runs) == count, f"{len(runs)} of {count} calls ran.")
         title = f"A fan-out of {count:,} behind one holder"
         figures[f"{title}: time per call", " ms"] = 1000 * span(runs) / count
+        figures[f"{title}: the worker's CPU per call", " ms"] = 1000 * cpu / count
         figures[f"{title}: the worker's largest process", " MB"] = max(readings) / 1e6
     return figures
 
 
+def _worker_processes(site):
+    worker = next(process for process in site.processes if process.name.startswith("worker"))
+    return [psutil.Process(worker.pid), *worker.children()]
+
+
+def _cpu_seconds(site):
+    return sum(sum(process.cpu_times()[:2]) for process in _worker_processes(site))
+
+
 @contextmanager
 def _memory_of(site):
-    worker = next(process for process in site.processes if process.name.startswith("worker"))
-    processes, readings, done = (
-        [psutil.Process(worker.pid), *worker.children()],
-        [],
-        threading.Event(),
-    )
+    processes, readings, done = _worker_processes(site), [], threading.Event()
 
     def watch():
         while not (readings and done.wait(0.5)):

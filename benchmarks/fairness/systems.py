@@ -14,6 +14,8 @@ from benchmarks.sites import POOL_SIZE, new_site, start_worker, wait_for_entries
 
 #: Calls that run first, so that processes have connected. The witness has an entry for each.
 WARM_UP = 2 * POOL_SIZE
+#: Starts a second on the lease `api`.
+RATE = 20
 _BATCH = 1000
 
 
@@ -46,8 +48,8 @@ class Ours(System):
     label = OURS
 
     def new_site(self, **settings):
-        slots = {"SLOTS": {"io": IO_SLOTS}}
-        return new_site("benchmarks.fairness.tasks", MAINTENANCE=slots, **settings)
+        limits = {"SLOTS": {"io": IO_SLOTS}, "RATES": {"api": f"{RATE}/s"}}
+        return new_site("benchmarks.fairness.tasks", MAINTENANCE=limits, **settings)
 
     def start(self, site, task):
         start_worker(site)

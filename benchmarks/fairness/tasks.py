@@ -2,6 +2,7 @@ from celery import signals
 
 from benchmarks import guards
 from benchmarks.fairness.work import work
+from maintenance import shared
 from maintenance.celery.incoming import woken_call
 from tests.harness.inside import record
 
@@ -11,6 +12,7 @@ guards.lease("serial", work, "one")
 guards.lease("limited", work, "one", rate_limit="1/m")
 guards.lease("own", work, "tenant-{tenant}")
 guards.lease("resumed", work, "tenant-{tenant}")
+guards.lease("rated", work, shared("api"), key="{tenant}")
 guards.unguarded("plain", work, None)
 
 
