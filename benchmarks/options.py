@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-PARTS = ("throughput", "incident", "growth", "fairness", "surfaces")
+PARTS = ("throughput", "incident", "growth", "fairness", "forecast", "surfaces")
 DATABASES = ("sqlite", "postgresql", "mariadb")
 
 

@@ -8,6 +8,7 @@ from django.db import connection
 from benchmarks.figures import caption, column, interleaved, progress, spread, table
 from benchmarks.options import picked
 from benchmarks.sites import new_site
+from benchmarks.surfaces import forecasts
 from benchmarks.surfaces.catalogue import SURFACES, time_surface
 from benchmarks.surfaces.population import JOBS_PER_TASK, populate
 from benchmarks.surfaces.whole_process import COMMANDS, time_command
@@ -20,10 +21,16 @@ _QUICK_SIZES = {**_SIZES, "large": (100, 20_000)}
 
 def measure(options):
     known = _QUICK_SIZES if options.quick else _SIZES
-    sizes = {size: known[size] for size in picked(known, options.only)}
+    chosen = picked([*known, "forecast"], options.only)
+    sizes = {size: known[size] for size in chosen if size in known}
     rounds = options.rounds or (1 if options.quick else 3)
-    databases = {name: _measure_database(name, sizes, rounds) for name in options.databases}
-    return {"sizes": sizes, "databases": databases}
+    return {
+        "sizes": sizes,
+        "databases": {x: _measure_database(x, sizes, rounds) for x in options.databases if sizes},
+        "forecasts": {
+            x: _measure_forecasts(x, rounds) for x in options.databases if "forecast" in chosen
+        },
+    }
 
 
 def _measure_database(database, sizes, rounds):
@@ -49,9 +56,23 @@ def _measure_database(database, sizes, rounds):
         }
 
 
-def _site(database, tasks):
+def _measure_forecasts(database, rounds):
+    found = {}
+    for title, variant in forecasts.VARIANTS.items():
+        progress(f"{database}: {title}")
+        with _site(database, None, "benchmarks.surfaces.forecast_tasks") as site:
+            forecasts.populate(site, *variant)
+            timed = {
+                name: [site.call(time_surface, name) for _ in range(1 + rounds)][1:]
+                for name in ("Status function", *forecasts.SURFACES)
+            }
+            found[title] = {"timed": timed, "whole": site.call(forecasts.leases_played_to_the_end)}
+    return found
+
+
+def _site(database, tasks, module="benchmarks.surfaces.tasks"):
     return new_site(
-        "benchmarks.surfaces.tasks",
+        module,
         apps=INSTALLED_APPS,
         database=database,
         ALLOWED_HOSTS=["testserver"],
@@ -88,7 +109,20 @@ def report(figures):
             "As a new process.",
             table(["", *sizes, "Peak memory"], _rows(own["whole_process"], "bytes", 1e-6, " MB")),
         ]
+    for database, variants in figures["forecasts"].items():
+        parts += [f"### Forecasts on {database}", table(["", *variants], _forecast_rows(variants))]
     return "\n\n".join(parts)
+
+
+def _forecast_rows(variants):
+    timed = [own["timed"] for own in variants.values()]
+    return [
+        *(
+            [x, *(spread(column(own[x], "seconds", 1000), " ms") for own in timed)]
+            for x in timed[0]
+        ),
+        ["Leases played to the end, of 20", *(own["whole"] for own in variants.values())],
+    ]
 
 
 def _rows(surfaces, also, scale=1, unit=""):

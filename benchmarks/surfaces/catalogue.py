@@ -18,9 +18,9 @@ from benchmarks import by_hand, statements
 from benchmarks.seeding import SHARED_LEASE
 from benchmarks.sites import require
 
-_TASK = "task-0000"  # on the shared lease, with a streak
-_PAUSE = ("pause", "--task", _TASK, "--for", "1h", "--reason", "benchmark")
-_RESUME = ("resume", "--task", _TASK)
+WAITING_TASK = "task-0000"  # on the shared lease, with a streak
+_PAUSE = ("pause", "--task", WAITING_TASK, "--for", "1h", "--reason", "benchmark")
+_RESUME = ("resume", "--task", WAITING_TASK)
 _SPARE = "spare"
 
 
@@ -129,8 +129,8 @@ SURFACES = {
     "Metrics scrape": _step(_scrape),
     "Admin: tasks": _page("task_changelist"),
     "Admin: tasks, searched": _page("task_changelist", q=SHARED_LEASE),
-    "Admin: one task": _page("task_detail", name=_TASK),
-    "Admin: one task, runs searched": _page("task_detail", name=_TASK, q="KeyError"),
+    "Admin: one task": _page("task_detail", name=WAITING_TASK),
+    "Admin: one task, runs searched": _page("task_detail", name=WAITING_TASK, q="KeyError"),
     "Admin: jobs": _page("jobstate_changelist"),
     "Admin: jobs, searched": _page("jobstate_changelist", q="tenant-10 ValueError"),
     "Admin: front page": _step(_get, "/admin/"),
@@ -142,18 +142,19 @@ SURFACES = {
     },
     "Admin: operator actions": _page("action_changelist"),
     **{
-        f"Admin: confirm {verb}": _page(f"task_{verb}", name=_TASK)
+        f"Admin: confirm {verb}": _page(f"task_{verb}", name=WAITING_TASK)
         for verb in ("run", "pause", "forget")
     },
     "Admin: confirm resume": lambda: _then_resumed(
-        lambda: _paused(_page("task_resume", name=_TASK))
+        lambda: _paused(_page("task_resume", name=WAITING_TASK))
     ),
     "Admin: confirm release": _release_page,
     "`status`": _step(_maintenance, "status"),
     "`status --format json`": _step(_maintenance, "status", "--format", "json"),
-    "`why`": _step(_maintenance, "why", _TASK),
+    "`why`": _step(_maintenance, "why", WAITING_TASK),
     "`check`": _step(_maintenance, "check", exit_codes=(0, 1, 2)),
     "`report --since 7d`": _step(_maintenance, "report", "--since", "7d"),
+    "`forecast`": _step(_maintenance, "forecast"),
     "`sweep`": _step(_maintenance, "sweep"),
     "`pause`": lambda: _then_resumed(_step(_maintenance, *_PAUSE)),
     "`resume`": lambda: _paused(_step(_maintenance, *_RESUME)),

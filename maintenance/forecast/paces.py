@@ -16,6 +16,8 @@ from .scenario import Doubt, Pace, job_label
 
 #: A run that has taken this many times its job's longest tells that history no longer applies.
 _OUTLASTED = 2
+#: Reading a yield costs about as much as searching past this many runs.
+_RUNS_PER_YIELD = 4
 
 
 class History:
@@ -29,7 +31,11 @@ class History:
         self._ended = {job: _telling(own) for job, own in recent_runs.ended(jobs, depth).items()}
         resumed = [last.call_id for own in self._ended.values() for last in own if last.waited]
         self._earlier = defaultdict[tuple[str, float], list[EarlierHold]](list)
-        for hold in recent_runs.earlier_holds([*resumed, *(c.id for c in calls if c.yielded)]):
+        resumed += [call.id for call in calls if call.yielded]
+        holds = recent_runs.earlier_holds(resumed, limit := depth // _RUNS_PER_YIELD)
+        #: Some calls may have worked for longer than was read.
+        self.is_cut = len(holds) == limit
+        for hold in holds:
             self._earlier[hold.call_id, hold.arrived_at].append(hold)
 
     def paces(self) -> dict[str, Pace]:

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     effort: float  # for each day: see `simulation`
 
 
-#: The simulation takes about a second and a half at most, and a twentieth of a second.
+#: Enough for about a second of simulation, and for a twentieth of one.
 COMMAND = Limits(schedules=2000, parked_calls=2000, runs=200_000, effort=40_000)
 PAGE = Limits(schedules=200, parked_calls=200, runs=20_000, effort=1_500)
 
@@ -68,6 +68,8 @@ def read_scenario(
 
     work_left, unread = {}, _unread(waiting, present)
     doubts = [*reader.doubts, *_doubts(status, calls, unread)]
+    if history.is_cut:
+        doubts.append(((), Doubt(now, "recent calls have stepped aside too often to read")))
     for call in (call for call in calls if call.stage == Stage.RUNNING or call.yielded):
         left = history.work_left(call, now)
         if isinstance(left, Doubt):

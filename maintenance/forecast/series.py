@@ -40,13 +40,16 @@ class SeriesReader:
         for position, (first_at, schedule, task) in enumerate(due):
             if position >= len(chosen) or len(found) >= self._room:
                 rest = plural(len(due) - position, "schedule")
-                self._omit((), first_at, f"there are too many to play {rest} more")
+                self._omit((), first_at, f"{rest} beyond the limit")
                 break
             own = seen[task.name, schedule.name]
             jobs = _jobs(task.facts.spec, schedule, expected[schedule.name], own)
             if not jobs:
                 cause = f"this process cannot tell which job `{schedule.name}` sends"
                 self._omit(task.usual_leases, first_at, cause)
+            if schedule.is_missed(self._now):
+                late = Doubt(self._now, f"a tick of `{schedule.name}` has not arrived")
+                self.doubts += [(job.lease_set, late) for job in jobs if job.lease_set]
             expires_in = calls.expiry_of(schedule)
             found += [
                 Series(_tick(task, schedule, job), schedule, first_at, expires_in)
@@ -68,8 +71,6 @@ class SeriesReader:
                 if schedule.enabled and schedule.error:
                     self._omit(leases, now, schedule.error)
                 elif schedule.due_at is not None and schedule.due_at < self._end:
-                    if schedule.is_missed(now):
-                        self.doubts.append((leases, Doubt(now, f"`{schedule.name}` is late")))
                     yield max(now, schedule.due_at), schedule, task
 
     def _omit(self, leases: tuple[str, ...], since: float, cause: str) -> None:

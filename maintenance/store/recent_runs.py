@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from maintenance.rules.jobs import JobKind
@@ -66,7 +67,7 @@ def ended(jobs: Mapping[str, Collection[str]], depth: int) -> dict[str, list[Las
     return found
 
 
-def earlier_holds(call_ids: Sequence[str]) -> list[EarlierHold]:
+def earlier_holds(call_ids: Sequence[str], limit: int) -> list[EarlierHold]:
     following = (
         "SELECT n.waiting_since FROM maintenance_run n WHERE n.lease = r.lease "
         "AND n.ended_at > r.ended_at ORDER BY n.ended_at LIMIT 1"
@@ -78,11 +79,11 @@ def earlier_holds(call_ids: Sequence[str]) -> list[EarlierHold]:
             f"SELECT call_id, arrived_at, ended_at, ended_at - started_at, result, "
             f"ended_at - ({following}) FROM maintenance_run r "
             f"WHERE call_id IN ({marks(ids)}) AND is_first "
-            f"AND result IN ('{Result.YIELDED}', '{Result.DEFERRED}')",
+            f"AND result IN ('{Result.YIELDED}', '{Result.DEFERRED}') LIMIT {limit:d}",
             *ids,
         )
     )
-    return [EarlierHold._make((*row[:5], max(0, row[5] or 0))) for row in rows]
+    return [EarlierHold._make((*row[:5], max(0, row[5] or 0))) for row in islice(rows, limit)]
 
 
 def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:

@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import throughput
 from benchmarks.figures import interleaved, spread
+from benchmarks.forecast import worst_wait
 from benchmarks.incident.testimony import summarize
 from benchmarks.sites import InvalidRunError
 
@@ -69,3 +70,8 @@ def test_a_real_worker_drains_guarded_tasks():
     figures = throughput.drain(throughput.CONTENDERS["ours"], 20)
     table = throughput.report({"tasks": 20, "rounds": {"ours": [figures]}})
     assert f"{figures['per_second']:,.0f}" in table
+
+
+def test_a_measured_wait_counts_as_far_as_the_forecast_could_see_it():
+    waits = [("a", 0, 9), ("a", 8, 12), ("a", 15, 90), ("a", 30, 99), ("b", 10, 20)]
+    assert [worst_wait(waits, "a", 10, until) for until in (14, 21)] == [4, 6]

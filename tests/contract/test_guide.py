@@ -9,6 +9,7 @@ from unittest.mock import MagicMock
 import celery
 import pytest
 from django.contrib.auth.models import Group
+from django.utils import timezone
 
 from maintenance import Deferred
 from maintenance.celery.discovery import guarded_in
@@ -16,7 +17,9 @@ from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.testing import busy
+from maintenance.values import model_datetime
 from tests.operator.command_tools import maintenance
+from tests.operator.watched import go_to, now
 
 from .stage import streak
 
@@ -172,6 +175,24 @@ def test_a_base_class_and_a_foreign_task(stage, example):
         for name in ("guide.vacuum", "celery.backend_cleanup"):
             with pytest.raises(Deferred):
                 guarded[name]()
+
+
+def test_a_forecast(stage, example, monkeypatch):
+    pytest.importorskip("django_celery_beat")
+    from tests.operator.schedule_tools import add, cron
+
+    monkeypatch.setattr(timezone, "now", lambda: model_datetime(now()))
+    go_to(stage, "2031-03-04T12:00Z")
+    example.run("See trouble before it comes")
+    example.sync.side_effect = lambda: stage.pass_time(3 * 3600)
+    example.dump_database.side_effect = lambda: stage.pass_time(1200)
+    for task, minute in ((example.sync_everything, 0), (example.backup, 30)):
+        add(task.name, task=task.name, **cron(minute, 1))
+        stage.tick(task, headers={"periodic_task_name": task.name})
+    done = maintenance("forecast", "--check")
+    shown = done.out.partition("\n\n")[2]
+    assert done.code == 2
+    assert f"```text\n{shown}```" in (ROOT / "docs/guide.md").read_text()
 
 
 def test_the_tests(example):

@@ -127,7 +127,7 @@ def test_a_scheduler_that_sends_a_tick_for_each_tenant(stage):
     assert [job["worst_wait"] for job in jobs.values()] == [near(1200), near(600), 0]
 
 
-def test_a_job_that_has_yielded_is_expected_to_yield_again(stage):
+def test_a_job_that_has_yielded_is_expected_to_yield_again(stage, monkeypatch):
     backup = taking(stage, "backup", 60, max_wait=900)
 
     def sync():
@@ -145,6 +145,9 @@ def test_a_job_that_has_yielded_is_expected_to_yield_again(stage):
     jobs = forecast()["jobs"]
     assert jobs["sync schedule"]["usual_hold"] == near(2 * HOUR)
     assert jobs["backup schedule"]["worst_wait"] == near(600)
+
+    monkeypatch.setattr(command, "COMMAND", command.COMMAND._replace(runs=4))
+    assert "stepped aside too often to read" in forecast()["caveats"][0]
 
 
 def test_a_night_job_is_expected_to_stop_as_promptly_as_it_did(stage):
@@ -234,6 +237,14 @@ def test_a_bounded_forecast_says_so_and_calls_nothing_healthy(stage, monkeypatch
     assert (set(outlooks().values()), forecast()["complete"]) == ({"unsure"}, False)
     out = maintenance("forecast").out
     assert (words in out, "No job is expected" in out) == (True, False)
+
+
+def test_a_silent_beat_leaves_only_its_own_leases_unsure(stage):
+    task = stage.task("sync", lambda tenant: None, lease="{tenant}")
+    scheduled(stage, task, every(1), "a", name="silent")
+    scheduled(stage, task, every(9), "b", name="not due")
+    stage.pass_time(2 * HOUR)
+    assert outlooks() == {"silent": "unsure", "not due": "ok"}
 
 
 def test_a_schedule_that_it_cannot_see_is_named(stage):
