@@ -50,7 +50,7 @@ def carry_out(effects: Effects) -> None:
         unreachable: set[str] = set()
         with suppress(StoreUnavailableError):
             for start in range(0, len(calls), _BATCH):
-                _deliver(calls[start : start + _BATCH], current.now, unreachable, pending.append)
+                _deliver(calls[start : start + _BATCH], current, unreachable, pending.append)
         for call, streak in current.deferrals:
             announce(DeferralOutcome.of(call.task, streak))
 
@@ -73,9 +73,12 @@ def _goes_ahead(app: Celery, call: Call) -> bool:
 
 
 def _deliver(
-    calls: list[Call], now: float, unreachable: set[str], effects_to: Callable[[Effects], object]
+    calls: list[Call],
+    effects: Effects,
+    unreachable: set[str],
+    effects_to: Callable[[Effects], object],
 ) -> None:
-    stored = outbox.messages([call.id for call in calls])
+    stored = outbox.messages([call.id for call in calls], effects)
     unsent, undecodable, dropped = [], [], []
     # A call without a message has run, or been discarded, in the meantime.
     for call in (call for call in calls if call.id in stored):
@@ -97,7 +100,7 @@ def _deliver(
             elif message:
                 if message.accompanied and not _goes_ahead(app, call):
                     message = message._replace(accompanied="")
-                messages.send_again(app, message, {WAKE_HEADER: f"{call.id}@{now}"})
+                messages.send_again(app, message, {WAKE_HEADER: f"{call.id}@{effects.now}"})
             else:
                 undecodable.append(call.id)
         except Exception as error:  # each transport and backend has its own errors

@@ -10,6 +10,7 @@ from maintenance.rules.records import Block, Reason, StreakEnd
 from maintenance.rules.stages import WAITING, Dropped, Stage
 
 from . import database
+from .hand_overs import HandOver, messages_query
 from .session import Session, marks
 from .sweeping import in_batches
 from .transactions import StoredMessage, Transaction, decide
@@ -18,13 +19,11 @@ _POSTPONED_SECONDS = 300
 _SENDABLE = WAITING - {Stage.RESTORED, Stage.EXPIRED}
 
 
-def messages(call_ids: Collection[str]) -> dict[str, StoredMessage]:
+def messages(call_ids: Collection[str], effects: Effects | None = None) -> dict[str, StoredMessage]:
     """Read after the decision: a process frozen while receiving this much would keep its locks."""
-    sql = (
-        "SELECT call_id, content_type, content_encoding, body, metadata "
-        f"FROM maintenance_message WHERE call_id IN ({marks(call_ids)})"
-    )
-    rows = database.main.run(lambda session: session.select(sql, *call_ids))
+    rows = effects.messages if isinstance(effects, HandOver) else []
+    if unread := set(call_ids) - {row[0] for row in rows}:
+        rows = rows + database.main.run(lambda session: session.rows(messages_query(unread)))
     return {row[0]: StoredMessage(row[1], row[2], bytes(row[3]), row[4]) for row in rows}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -15,7 +16,7 @@ from maintenance.rules.decision import Changes, Decision, Effects
 from maintenance.rules.settling import Outcome
 from maintenance.rules.stages import Stage
 
-from . import database, restores, secondary_heartbeat
+from . import database, hand_overs, restores, secondary_heartbeat
 from .locks import Locks, Reach, TooFewLocksError, create_missing
 from .reading import Reader, opening_queries
 from .session import Session, Statement
@@ -106,6 +107,9 @@ def decide(
     for effects in (*earlier, outcome.effects):
         if effects.outbox or effects.deferrals:
             (effects_to or carry_out)(effects)
+    hasty = isinstance(outcome.effects, hand_overs.HandOver)
+    if hasty and not database.main.run(partial(hand_overs.is_on_disk, changes=outcome.changes)):
+        return decide(event, hint, message=message)
     return outcome.value
 
 
@@ -134,6 +138,9 @@ def _attempt(
             if outcome.changes.counter > counter:
                 locks.store_counter(outcome.changes.counter)
             save(session, outcome.changes)
+            if call and call.stage == Stage.RUNNING:
+                effects = hand_overs.hasten(session, outcome.changes, outcome.effects)
+                outcome = outcome._replace(effects=effects)
     if counter is None:
         create_missing(session)
         return _attempt(session, event, hint, locks, message)
