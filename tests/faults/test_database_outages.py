@@ -4,9 +4,10 @@ import os
 import signal
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
-from tests.faults import redis_broker
+from tests.faults import redis_broker, tripwires
 from tests.faults.steps import (
     assert_ran_once,
     check_exit_code,
@@ -99,6 +100,29 @@ def test_short_outage_at_release_does_not_cost_the_recorded_success(make_site, o
     assert_ran_once(site, waiter, after=holder)
     assert recorded(site, holder.id) == ["succeeded"]
     assert site.task_status("holder")["state"] == "ok"
+
+
+def test_crash_before_a_release_is_on_disk_does_not_cost_its_success(make_site, postgresql):
+    site = make_site(settings={"TRIPWIRES": True})
+    site.worker()
+    holder_id = new_id()
+    tripwires.lay(site, holder_id, phase="release", step="before publish", action=signal.SIGSTOP)
+    holder, waiter = start_holder(site, task_id=holder_id), park(site)
+    site.wait_for_event("left", id=waiter)
+    [(pid,)] = postgresql.query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'")
+    psutil.Process(pid).suspend()  # or it would soon write the release out
+    try:
+        site.open_gate(holder_id)
+        releasing = psutil.Process(site.wait_for_event("tripped")["pid"])
+        site.wait_until(lambda: releasing.status() == psutil.STATUS_STOPPED, "it to be frozen")
+    finally:
+        psutil.Process(pid).kill()
+        postgresql.crash()
+    postgresql.start()
+    releasing.resume()
+
+    assert_ran_once(site, waiter, after=holder)
+    assert recorded(site, holder_id) == ["succeeded"]
 
 
 def test_long_outage_stops_the_holder_without_word_from_the_database(make_site, outage):
