@@ -14,7 +14,7 @@ class MaintenanceConfig(AppConfig):
 
     def ready(self) -> None:
         from . import checks
-        from .beat import periodic_tasks, receivers
+        from .beat import periodic_tasks, receivers, watching
         from .celery import discovery, publisher, worker
         from .conf import parse
         from .operations import clocks, deploys
@@ -34,6 +34,7 @@ class MaintenanceConfig(AppConfig):
             return
         post_migrate.connect(clocks.start_after_migrate, sender=self)
         database.prefer_immediate_transactions()
+        watching.connect()
         if parsed.tasks:
             discovery.adopt_listed_tasks()
 

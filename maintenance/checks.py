@@ -111,10 +111,10 @@ def _options(task: Any) -> _Messages:
 def _unseen_schedules(guarded: dict[str, LeasedTask]) -> _Messages:
     for name in sorted(periodic_tasks.scheduled_elsewhere() & guarded.keys()):
         try:
-            stale_after = guard_of(guarded[name]).spec.options.stale_after
+            spec = guard_of(guarded[name]).spec
         except ImproperlyConfigured:
             continue  # E002
-        if not stale_after:
+        if not (spec.options.stale_after or spec.watched):
             yield _message(
                 "W002",
                 f"Task {name} is in beat_schedule, where status cannot see it. "

@@ -31,6 +31,7 @@ class Config:
     keep_history: float = 90 * 86400
     notify: tuple[str, ...] = ()
     sweep: bool = True
+    watch: bool = False
     ignore_headers: tuple[str, ...] = ()
     deferred_state: str | None = "DEFERRED"
     defaults: Options = field(default_factory=Options)
@@ -154,7 +155,7 @@ def _notify(value: object) -> tuple[str, ...]:
     return tuple(target.strip() if "://" in target else "admins" for target in targets)
 
 
-def _sweep(value: object) -> bool:
+def _flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"expected True or False, not {value!r}.")
     return value
@@ -183,7 +184,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "TASKS": _tasks,
     "KEEP_HISTORY": lambda value: seconds(value, "KEEP_HISTORY"),
     "NOTIFY": _notify,
-    "SWEEP": _sweep,
+    "SWEEP": _flag,
+    "WATCH": _flag,
     "IGNORE_HEADERS": _ignore_headers,
     "DEFERRED_STATE": _deferred_state,
 }

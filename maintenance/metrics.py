@@ -78,6 +78,7 @@ def _of_calls(
 _TASK_GAUGES: dict[str, tuple[str, Callable[[TaskStatus], float | None]]] = {
     "wait_seconds": ("How long its oldest work has waited.", _longest_wait),
     "max_wait_seconds": ("Its max_wait.", lambda task: task.facts.spec.options.max_wait),
+    "watched": ("1 if it takes no lease.", lambda task: int(task.facts.spec.watched) or None),
     "waiting_calls": ("Calls that wait.", lambda task: sum(w.calls for w in task.facts.waits)),
     "expired_ticks": (
         "Ticks that expired while they waited.",

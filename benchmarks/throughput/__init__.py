@@ -10,6 +10,8 @@ from benchmarks.options import picked
 from benchmarks.sites import POOL_SIZE, require, start_worker, wait_for_entries
 
 _REUSE = {"CELERY_DB_REUSE_MAX": 1000}
+_WATCH = {"MAINTENANCE": {"WATCH": True}}
+_SCHEDULED = {"CELERY_BEAT_SCHEDULE": {"daily": {"task": "empty", "schedule": 86400}}}
 CONTENDERS = {
     "ours": Contender(OURS, guards.lease, OUR_APPS),
     "pglock": Contender("django-pglock", guards.advisory_lock, PGLOCK_APPS),
@@ -20,6 +22,8 @@ CONTENDERS = {
     "once": Contender("celery-once, on Redis", guards.once_per_call),
     "unguarded": Contender("No lock, app not installed", guards.unguarded),
     "unguarded-app": Contender("No lock, app installed", guards.unguarded, OUR_APPS),
+    "watched": Contender("No lock, watched", guards.unguarded, OUR_APPS, _WATCH | _SCHEDULED),
+    "unscheduled": Contender("No lock, WATCH on, no schedule", guards.unguarded, OUR_APPS, _WATCH),
 }
 LABELS = {name: each.label for name, each in CONTENDERS.items()} | {"other": OTHER_CHECKOUT}
 COMPARISONS = (
@@ -28,6 +32,8 @@ COMPARISONS = (
     ("ours-reuse", "pglock-reuse"),
     ("ours", "once"),
     ("unguarded-app", "unguarded"),
+    ("watched", "unguarded-app"),
+    ("unscheduled", "unguarded-app"),
 )
 #: Run first and not timed: the pool's processes connect and import on their first tasks.
 WARM_UP = 200
@@ -52,7 +58,7 @@ def drain(contender, count):
         prefill(site, "empty", range(total))
         worker = start_worker(site)
         wait_for_entries(site, total)
-        if contender.guard is guards.lease:
+        if contender.guard is guards.lease or contender is CONTENDERS["watched"]:
             site.wait_until(lambda: not site.call(history.counts)["calls"], "the last release")
             recorded = site.call(history.counts)
             require(recorded["successes"] == total, f"Runs are missing from history: {recorded}")

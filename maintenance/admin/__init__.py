@@ -2,7 +2,7 @@
 
 from django.contrib import admin
 
-from maintenance.models import Action, Deferral, JobState, Lease, Task
+from maintenance.models import Action, Deferral, JobState, Lease, Task, UnguardedTask
 from maintenance.rules.records import Scope
 
 from . import actions, front_page
@@ -14,6 +14,7 @@ from .log import action_list
 from .overview import streak_list, task_list
 from .parked import parked_list
 from .task_page import task_page
+from .unguarded import unguarded_list
 
 __all__ = ["register"]
 
@@ -52,6 +53,10 @@ class LeaseAdmin(StatusAdmin):
     }
 
 
+class UnguardedAdmin(StatusAdmin):
+    pages = {"changelist": unguarded_list}
+
+
 class ActionAdmin(StatusAdmin):
     pages = {"changelist": action_list}
 
@@ -62,6 +67,7 @@ def register(site: admin.AdminSite) -> None:
     site.register(JobState, JobAdmin)
     site.register(Deferral, StreakAdmin)
     site.register(Lease, LeaseAdmin)
+    site.register(UnguardedTask, UnguardedAdmin)
     site.register(Action, ActionAdmin)
     front_page.add_to(site)
 

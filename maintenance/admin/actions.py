@@ -33,14 +33,12 @@ _MOST_JOBS = 50
 
 def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
     task, now = _task(status, name), status.now or 0
-    schedules = task.facts.schedules
+    schedules = [schedule for schedule in task.facts.schedules if schedule.id]
     needs_arguments = not manual_runs.takes(manual_runs.sendable(name))
     if needs_arguments and not schedules:
         raise OperationError("This task needs arguments, and has no schedule to take them from.")
     latest = operations.latest_manual_run(name)
-    pauses = [
-        describe_pause(p, now) for p in status.pauses if p.covers(name, task.facts.spec.leases)
-    ]
+    pauses = [describe_pause(pause, now) for pause in status.pauses_of(task)]
 
     def perform(values: dict[str, Any], by: Operator) -> Answer:
         call_id, doubt = manual_runs.run_now(name, by, values.get("schedule"))
@@ -55,7 +53,9 @@ def run(request: HttpRequest, status: Status, scope: Scope, name: str) -> Propos
         title=f"Run {label(name)} now",
         button="Send the task",
         explanation=[
-            (
+            "This sends one call. The schedule is not affected."
+            if task.facts.spec.watched
+            else (
                 "This sends one call. It waits its turn for the lease like any other, and for a "
                 "pause or window to allow it. The schedule is not affected."
             ),

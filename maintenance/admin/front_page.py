@@ -43,6 +43,8 @@ def _trouble() -> dict[str, Any]:
     return {
         "status": status,
         "counts": list(Counter(state for job in jobs for state in job.states()).items()),
+        "watched": (watched := sum(task.facts.spec.watched for task in status.tasks)),
+        "guarded": len(status.tasks) - watched,
         "worst": jobs[:_MOST_JOBS],
         "missed": sum(len(task.missed_schedules(status.now or 0)) for task in status.tasks),
     }

@@ -35,6 +35,7 @@ def render_list(
     total: int,
     filters: Filters,
     shown_as: Callable[[Any], object] = lambda row: row,
+    context: dict[str, Any] | None = None,
 ) -> HttpResponse:
     """`rows` are searched and filtered already, out of `total`. `shown_as` maps those on the page.
 
@@ -68,7 +69,8 @@ def render_list(
         def get_changelist(self, request: HttpRequest, **_: Any) -> type[ChangeList]:
             return Listing
 
-    return ListAdmin(admin.model, admin.admin_site).changelist_view(request, admin.context(status))
+    context = admin.context(status) | (context or {})
+    return ListAdmin(admin.model, admin.admin_site).changelist_view(request, context)
 
 
 class _Filter(SimpleListFilter):

@@ -21,7 +21,11 @@ class TaskRow(NamedTuple):
 
 
 def task_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpResponse:
-    listing = _listing(request, status.tasks, {"schedule": partial(_schedule, status.now or 0)})
+    facets: Facets[TaskStatus] = {
+        "schedule": partial(_schedule, status.now or 0),
+        "kind": lambda task: ["watched" if task.facts.spec.watched else "guarded"],
+    }
+    listing = _listing(request, status.tasks, facets)
     row = partial(_row, search_in(request), wanted(request, "state"), wanted(request, "lease"))
     return render_list(admin, request, status, "tasks", shown_as=row, **listing)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import signals
 
-from maintenance.celery.discovery import guarded_tasks
+from maintenance.celery.discovery import followed_tasks
 from maintenance.celery.incoming import BY_HAND_HEADER, SCHEDULE_HEADER
 
 
@@ -14,7 +14,7 @@ def connect() -> None:
 
 
 def _mark(sender: str, headers: dict[str, Any], **_: Any) -> None:
-    if SCHEDULE_HEADER in headers and _sent_by_the_admin() and sender in guarded_tasks():
+    if SCHEDULE_HEADER in headers and _sent_by_the_admin() and sender in followed_tasks():
         headers[BY_HAND_HEADER] = True
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from maintenance.celery import apps as celery_apps
-from maintenance.celery.discovery import all_tasks, guarded_tasks
+from maintenance.celery.discovery import all_tasks, followed_tasks, guarded_tasks
 from maintenance.celery.guard import guard_of
 from maintenance.celery.incoming import SCHEDULE_HEADER
 from maintenance.celery.messages import custom_headers_in
@@ -36,7 +36,7 @@ class ScheduledCalls:
 
     def __init__(self, schedules: Collection[Schedule]) -> None:
         self._rows = periodic_tasks.sent_by(schedules)
-        self._guarded = guarded_tasks()
+        self._tasks = followed_tasks()
         for schedule in schedules:
             # The row may have been edited or deleted since the schedule was read.
             if (row := self._rows.get(schedule.id)) and row["task"] == schedule.task:
@@ -45,7 +45,7 @@ class ScheduledCalls:
 
     def job_of(self, schedule: Schedule) -> ScheduledJob | None:
         """None if this process lacks the task, or the arguments do not name a job."""
-        if not (schedule.call and (task := self._guarded.get(schedule.task))):
+        if not (schedule.call and (task := self._tasks.get(schedule.task))):
             return None
         job, leases = None, Leases()
         with suppress(Exception):  # `key` and `lease` may be a project's own functions
@@ -60,8 +60,13 @@ class ScheduledCalls:
         return self._rows.get(schedule.id, {}).get("expire_seconds") or None
 
 
-def unguarded_tasks() -> set[str]:
-    """The tasks that this process or a worker has, with no guard. Their ticks are never seen."""
+def unseen_tasks() -> set[str]:
+    """The tasks whose ticks are never seen."""
+    return set() if config().watch else plain_tasks()
+
+
+def plain_tasks() -> set[str]:
+    """The tasks that this process or a worker has, with no options of ours."""
     guarded = guarded_tasks()
     return (all_tasks().keys() | stored.unguarded_tasks()) - guarded.keys()
 

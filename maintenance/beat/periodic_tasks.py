@@ -170,7 +170,7 @@ def calls_of(task: str) -> list[tuple[Any, ...]]:
 def admin_url(request: HttpRequest, schedule: Schedule) -> str | None:
     """None if this admin site, or this user, has no page for the schedule."""
     permissions = (f"django_celery_beat.{verb}_periodictask" for verb in ("view", "change"))
-    if any(map(request.user.has_perm, permissions)):
+    if schedule.id and any(map(request.user.has_perm, permissions)):
         with suppress(NoReverseMatch):
             view = "admin:django_celery_beat_periodictask_change"
             return reverse(view, args=[schedule.id], current_app=request.current_app)
@@ -214,7 +214,7 @@ def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         return f"{' '.join(fields)} ({row['zone']})", {"calendar": _cron(row["zone"], *fields)}
     if event := row["solar__event"]:
         place = (float(row["solar__latitude"]), float(row["solar__longitude"]))
-        return f"{event} at {place[0]}, {place[1]}", {"calendar": _sun(event, *place)}
+        return f"{event} at {place[0]}, {place[1]}", {"calendar": sun(event, *place)}
     if (at := row["clocked__clocked_time"]) is not None:
         return f"once at {local(at)}", {"at": at}
     raise ValueError("it has no interval, crontab, solar event or clocked time")
@@ -223,7 +223,11 @@ def _timing(row: dict[str, Any]) -> tuple[str, dict[str, Any]]:
 @lru_cache(maxsize=4096)
 def _cron(zone: str, *fields: str) -> Calendar:
     parsed = crontab(**dict(zip(_CRON_FIELDS, fields, strict=True)))
-    window = window_from(crontab_text(parsed, zone))
+    return calendar_of(crontab_text(parsed, zone))
+
+
+def calendar_of(text: str) -> Calendar:
+    window = window_from(text)
     if window and window.next_minute(0) == inf:  # Celery refuses this itself only from 5.7
         raise ValueError("its date never occurs")
     if window is None:
@@ -238,7 +242,7 @@ def _next_minute(moment: float) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _sun(event: Any, latitude: float, longitude: float) -> Calendar:
+def sun(event: Any, latitude: float, longitude: float) -> Calendar:
     solar(event, latitude, longitude)  # raises if the event or the place is invalid
     return lru_cache(maxsize=8)(partial(_next_solar_event, event, latitude, longitude))
 

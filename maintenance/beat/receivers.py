@@ -7,13 +7,13 @@ from typing import Any
 from django.db import transaction
 from django.db.models.signals import post_delete, post_save, pre_save
 
-from maintenance.celery.discovery import guarded_tasks
+from maintenance.celery.discovery import followed_tasks
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.store import database
 from maintenance.store import schedules as stored
 
 from . import admin_runs, periodic_tasks
-from .calls import unguarded_tasks
+from .calls import unseen_tasks
 from .tracking import reconcile
 
 
@@ -31,7 +31,7 @@ def connect() -> None:
 def _before_beat_records_a_tick(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     """A schedule with no stored state counts from `last_run_at`, which beat is about to move."""
     name, task = instance.name, instance.task
-    if instance.no_changes and not raw and task in guarded_tasks():
+    if instance.no_changes and not raw and task in followed_tasks():
         _reconcile_on_commit(lambda: {} if stored.is_tracked(name) else {name: task}, using)
 
 
@@ -54,10 +54,8 @@ def _on_bulk_change(using: str, raw: bool = False, **_: Any) -> None:
         # By name alone, since a state keeps its task until the schedule is back.
         off, known = periodic_tasks.disabled(), stored.disabled()
         names = off.keys() ^ known.keys()
-        unguarded = unguarded_tasks() if names else ()
-        return {
-            n: task for n, task in (known | off).items() if n in names and task not in unguarded
-        }
+        unseen = unseen_tasks() if names else ()
+        return {n: task for n, task in (known | off).items() if n in names and task not in unseen}
 
     if not raw:
         _reconcile_on_commit(switched_on_or_off, using)

@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, repeat
 
-from maintenance.celery.discovery import guarded_tasks
+from maintenance.celery.discovery import followed_tasks
 from maintenance.conf import config
 from maintenance.rules.schedule_edits import Edit, Moment, edits
 from maintenance.rules.schedules import Schedule, ScheduleState
 from maintenance.store import schedule_edits
 from maintenance.store import schedules as stored
 
-from . import periodic_tasks
-from .calls import ScheduledCalls, send_tick, twin_key_as, unguarded_tasks
+from . import entries, periodic_tasks
+from .calls import ScheduledCalls, send_tick, twin_key_as, unseen_tasks
 
 #: With more, all schedules are reconciled: a list could pass SQLite's limit on parameters.
 _MOST_NAMES = 500
@@ -26,15 +26,15 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
         return
     # The states first, so that a schedule created meanwhile is not taken for a deleted one.
     now, (tasks, known) = stored.now(), _with_former_tasks(tasks, names)
-    unguarded = unguarded_tasks()
-    if tasks is not None and not known and unguarded.issuperset(tasks):
+    unseen = unseen_tasks()
+    if tasks is not None and not known and unseen.issuperset(tasks):
         return
     schedules = [
         schedule
         for schedule in periodic_tasks.read(tasks)
         # MySQL also matches another letter case.
         if (tasks is None or schedule.task in tasks)
-        and (schedule.task not in unguarded or schedule.name in known)
+        and (schedule.task not in unseen or schedule.name in known)
     ]
     calls, jobless = ScheduledCalls(schedules), stored.without_a_job_state()
 
@@ -43,7 +43,7 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
     for (before, state), schedule in zip(found, chain(schedules, repeat(None)), strict=False):
         after: ScheduleState | None = state
         scheduled = None
-        if before and _is_done_with(before, state, unguarded, now):
+        if before and _is_done_with(before, state, unseen, now):
             after = None
         elif schedule and schedule.enabled:
             if not state.job_kind or state.name in jobless or state.name not in known:
@@ -56,6 +56,29 @@ def reconcile(tasks: Collection[str] | None = None, names: Collection[str] = ())
     changes += _awaited(schedules, known, tasks, now)
     for state, app in schedule_edits.apply(changes, lease_sets, twin_key_as):
         send_tick(state, app)
+
+
+def reconcile_entries() -> None:
+    """Store when each entry of `beat_schedule` that has no row was first seen, and its job."""
+    if not (found := entries.of_watched_tasks()):
+        return
+    tasks, names = followed_tasks(), {entry.task for entry in found}
+    jobs = {name: job for task in names for name, job in entries.jobs_of(tasks[task]).items()}
+    now, known, changes = stored.now(), stored.read(names, list(jobs)[:_MOST_NAMES]), []
+    for entry in found:
+        before, job = known.get(entry.name), jobs.get(entry.name)
+        if before and before.row_id is not None:
+            continue  # beat has made a row of it after all
+        call = job.id if job else ""
+        if not before or (before.task, before.call) != (entry.task, call):
+            new = ScheduleState(entry.name, entry.task, call=call, watched_since=now)
+            if before:
+                since = before.watched_since or before.arrived_at
+                new = new._replace(watched_since=since, arrived_at=before.arrived_at)
+            # A tick has the last word on its job, unless the entry has been edited since.
+            job = before.job if before and before.job and not before.call else job
+            changes.append(Edit(before, new.with_job(job) if job else new))
+    schedule_edits.apply(changes, {job.id: () for job in jobs.values() if job}, twin_key_as)
 
 
 def _with_former_tasks(
@@ -72,9 +95,9 @@ def _with_former_tasks(
 
 
 def _is_done_with(
-    before: ScheduleState, after: ScheduleState, unguarded: set[str], now: float
+    before: ScheduleState, after: ScheduleState, unseen: set[str], now: float
 ) -> bool:
-    if before.task == after.task and after.task in unguarded:
+    if before.task == after.task and after.task in unseen:
         return True
     if after.row_id is not None or not before.is_lapsed(now):
         return False
@@ -89,7 +112,7 @@ def _awaited(
     now: float,
 ) -> Iterator[Edit]:
     """Start the count for each entry of `beat_schedule` that beat has yet to make a row for."""
-    watched = stored.registered_tasks() | guarded_tasks().keys()
+    watched = stored.registered_tasks() | followed_tasks().keys()
     watched = watched if tasks is None else watched.intersection(tasks)
     taken = known.keys() | {schedule.name for schedule in schedules}
     for name, task in periodic_tasks.without_a_row(watched, schedules).items():

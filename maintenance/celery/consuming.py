@@ -7,6 +7,7 @@ from celery import Celery, bootsteps
 
 from . import companions, internals, routing
 from .discovery import guarded_in
+from .task import is_guarded
 
 logger = logging.getLogger("maintenance")
 
@@ -18,7 +19,7 @@ class Companions(bootsteps.StartStopStep):
 
     def start(self, parent: Any) -> None:
         app, consumer = parent.app, parent.task_consumer
-        if not guarded_in(app):
+        if not any(map(is_guarded, guarded_in(app))):
             return
         queues = companions.accompanied[app] = set()
 

@@ -22,11 +22,15 @@ def guarded_in(app: Celery) -> list[LeasedTask]:
 
 
 def guarded_tasks() -> dict[str, LeasedTask]:
-    """By name, as far as this process can import them."""
+    """By name, as far as this process can import them. Those with `lease=[]` are among them."""
     import_problem()
-    # Celery's fallback app gets a copy of every shared task, but none of the project's settings.
-    apps = sorted(_readable_apps(), key=lambda app: app.main != "default")
-    return {task.name: task for app in apps for task in guarded_in(app)}
+    return {task.name: task for app in _readable_apps() for task in guarded_in(app)}
+
+
+def followed_tasks() -> dict[str, Any]:
+    """The tasks whose ticks are put on record. Under `WATCH`, that is all of them."""
+    guarded = guarded_tasks()
+    return all_tasks() | guarded if config().watch else guarded
 
 
 def all_tasks() -> dict[str, Any]:
@@ -34,7 +38,9 @@ def all_tasks() -> dict[str, Any]:
 
 
 def _readable_apps() -> list[Celery]:
-    return [app for app in celery_apps.loaded() if internals.finalizes_itself(app)]
+    # Celery's fallback app gets a copy of every shared task, but none of the project's settings.
+    apps = sorted(celery_apps.loaded(), key=lambda app: app.main != "default")
+    return [app for app in apps if internals.finalizes_itself(app)]
 
 
 def import_problem() -> str:

@@ -167,10 +167,7 @@ class Gate(Runner):
             raise Ignore
 
     def classify(self, error: BaseException | None) -> Ending:
-        if isinstance(error, Ignore) and self._keeps_result and not self.hold._stored_failure:
-            with suppress(Exception):  # without the backend, an Ignore is just that
-                if results.has_failed(self._task.backend, self._request.id):
-                    self.hold._stored_failure = results.STORED_FAILURE
+        results.note_stored_failure(self._task, self.hold, error)
         return super().classify(error)._replace(quiet_seconds=self._quiet_seconds)
 
     def conclude(self, ending: Ending, finished: Finished | None, lost: LeaseLost | None) -> None:

@@ -10,7 +10,7 @@ from maintenance.rules import jobs, twins
 from maintenance.rules.jobs import Job
 from maintenance.rules.leases import Leases, leases_of
 from maintenance.rules.limits import checked_name
-from maintenance.rules.options import OPTION_NAMES
+from maintenance.rules.options import OPTION_NAMES, watched
 from maintenance.rules.spec import Spec
 from maintenance.rules.templates import Templates
 
@@ -66,21 +66,37 @@ def guard_of(task: Any) -> Guard:
     return guard  # type: ignore[no-any-return]
 
 
+def is_watched(task: Any) -> bool:
+    """Whether it has `lease=[]`, or has no guard under `WATCH`, which follows it if scheduled."""
+    if not hasattr(task, "_declares_options"):
+        return config().watch
+    try:
+        return guard_of(task).spec.watched
+    except ImproperlyConfigured:
+        return False
+
+
 def _make(task: Any, settings: Config) -> Guard:
     name = checked_name(task.name, "task name")
     # Read from the class, so that a function given as `lease` is not bound to the task.
     declared = {
         option: vars(task)[option] if option in vars(task) else getattr(task.__class__, option)
         for option in OPTION_NAMES
-        if task._declares_options and hasattr(task, option)
+        if getattr(task, "_declares_options", False) and hasattr(task, option)
     }
-    options = settings.defaults.given({**declared, **settings.tasks.get(name, {})})
+    listed = settings.tasks.get(name, {})
+    if not hasattr(task, "_declares_options"):
+        declared = {"lease": [], "key": None}
+    options = settings.defaults.given({**declared, **listed})
+    if options.lease == ():
+        # The setting can take a guard off, and the options that went with it.
+        options = watched(options, listed if "lease" in listed else {**declared, **listed})
     if options.stay_in_window and not (options.window or settings.defaults.stay_in_window):
         raise ValueError("stay_in_window needs a window.")
     own_name = name.replace("{", "{{").replace("}", "}}")
-    lease = Templates("lease", options.lease or (own_name,), task.run)
+    lease = Templates("lease", (own_name,) if options.lease is None else options.lease, task.run)
     given = (options.key,) if isinstance(options.key, str) else options.key
     key = Templates("key", given, task.run) if given else None
-    fixed = None if lease.fixed is None else leases_of(lease.fixed)
+    fixed = None if lease.fixed is None else leases_of(lease.fixed) if lease.fixed else Leases()
     zone, app = apps.time_zone(task.app), apps.name_of(task.app)
     return Guard(Spec.of(name, options, zone, fixed=fixed, app=app), lease, key)

@@ -5,6 +5,7 @@ Each assumption has a test.
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from billiard.einfo import ExceptionInfo
@@ -73,6 +74,21 @@ def revoked_ids() -> Collection[str]:
 def result_meta(backend: Any, result: object, state: str, request: Context) -> dict[str, Any]:
     """The record that a key-value backend would store."""
     return {**backend._get_result_meta(result, state, None, request), "task_id": request.id}
+
+
+def headers_of(request: Context) -> dict[str, Any]:
+    """The custom headers of a traced call, without what handlers have since set on its request."""
+    # The tracer adds `called_directly` after the message's own fields.
+    sent = takewhile(lambda field: field[0] != "called_directly", vars(request).items())
+    own = {name: value for name, value in sent if name not in CELERY_HEADERS}
+    nested = own.pop("headers", None)  # an eager call's, or Sentry's copy
+    return own | nested if isinstance(nested, dict) else own
+
+
+def crontab_fields(crontab: Any) -> list[str]:
+    """As they were written, in cron's order."""
+    names = ("minute", "hour", "day_of_month", "month_of_year", "day_of_week")
+    return [str(getattr(crontab, f"_orig_{name}")) for name in names]
 
 
 def requeues(reject: Reject) -> bool:

@@ -1,16 +1,18 @@
 """The Celery states that a call gets without running. None of them replaces a final state."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from celery import states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import Ignore, TaskRevokedError
 from django.core.exceptions import FieldDoesNotExist
 
 from maintenance.conf import config
 from maintenance.outcomes import DeferralOutcome
+from maintenance.runtime.hold import Hold
 
 from .internals import result_meta
 
@@ -66,8 +68,12 @@ def mark_dropped(task: Any, request: Context, why: str) -> None:
         )
 
 
-def has_failed(backend: Any, task_id: str) -> bool:
-    return _state(backend, task_id) == states.FAILURE
+def note_stored_failure(task: Any, hold: Hold, error: BaseException | None) -> None:
+    """A body that has raised `Ignore` may have stored FAILURE through the backend itself."""
+    if isinstance(error, Ignore) and not hold._stored_failure and is_kept(task, vars(task.request)):
+        with suppress(Exception):  # without the backend, an Ignore is just that
+            if _state(task.backend, task.request.id) == states.FAILURE:
+                hold._stored_failure = STORED_FAILURE
 
 
 def is_revoked(backend: Any, task_id: str) -> bool:

@@ -1,5 +1,6 @@
 """The base class of guarded tasks."""
 
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ from maintenance.runtime.inline import guarded
 
 from . import internals, results, revocation
 from .gate import Gate, is_spare
-from .guard import guard_of
+from .guard import guard_of, is_watched
 from .incoming import IncomingMessage
+from .watched import traced
 
 if TYPE_CHECKING:
     _Base = DjangoTask[..., Any]
@@ -59,6 +61,9 @@ class LeasedTask(internals.WrapsTracer, _Base):
                 super(LeasedTask, self).before_start(request.id or "", args, kwargs)
             return self._call_unguarded(args, kwargs)
 
+        if guard.spec.watched and (run := traced.pop(request, None)):
+            with run:
+                return body()
         if incoming and not (request.called_directly or request.is_eager):
             _arriving.set(None)  # a task that calls itself makes a direct call
             try:
@@ -69,10 +74,10 @@ class LeasedTask(internals.WrapsTracer, _Base):
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
         leases, wait = guard.leases(args, kwargs), guard.spec.options.direct_wait
-        job, possible = (
-            guard.keyed_job(args, kwargs),
-            guard.possible_job(args, kwargs, request.headers or {}),
-        )
+        job, possible = None, ""
+        with suppress(Exception) if guard.spec.watched else nullcontext():
+            job = guard.keyed_job(args, kwargs)
+            possible = guard.possible_job(args, kwargs, request.headers or {})
         with guarded(guard.spec, leases, wait, job=job, possible_job=possible, stand_in=stand_in):
             return body()
 
@@ -109,3 +114,7 @@ class LeasedTask(internals.WrapsTracer, _Base):
             # After `task_postrun`, so that the revocation is the last that handlers hear of it.
             if incoming and incoming.dropped:
                 revocation.revoke(self.app, self.name, incoming.message, incoming.dropped)
+
+
+def is_guarded(task: object) -> bool:
+    return isinstance(task, LeasedTask) and not is_watched(task)

@@ -18,7 +18,7 @@ from .consuming import Companions
 from .discovery import guarded_in
 from .guard import guard_of
 from .incoming import SCHEDULE_HEADER, TICK_HEADER, hide_companion, pass_on_message, woken_call
-from .task import LeasedTask
+from .task import LeasedTask, is_guarded
 
 
 class Sweeper(Protocol):
@@ -47,7 +47,7 @@ class Leases(bootsteps.StartStopStep):
         unguarded = set(worker.app.tasks) - {task.name for task in tasks}
         specs = [guard_of(task).spec for task in tasks]
         self._sweeper = self.sweeper_class(self._processes, specs, unguarded)
-        for task in tasks:
+        for task in filter(is_guarded, tasks):
             # Celery would store STARTED before the gate, for a call that may only be parked.
             task._reports_start = task._reports_start or bool(task.track_started)
             task.track_started = False
@@ -107,7 +107,7 @@ class Leases(bootsteps.StartStopStep):
             self._sweeper.wake_had_no_task(call_id)
 
     def _on_received(self, request: Any, **_: Any) -> None:
-        if not isinstance(request.task, LeasedTask) and (call_id := woken_call(request.message)):
+        if not is_guarded(request.task) and (call_id := woken_call(request.message)):
             self._sweeper.wake_ran_unguarded(call_id)
 
 
@@ -131,13 +131,12 @@ def _keep_connection(**_: Any) -> None:
 
 def _on_received(request: Any, **_: Any) -> None:
     hide_companion(request)
-    if isinstance(request.task, LeasedTask):
+    if is_guarded(request.task):
         pass_on_message(request)
 
 
-def _is_guarded(task: str) -> bool:
-    tasks = (internals.registered_tasks(app).get(task) for app in apps.loaded())
-    return any(isinstance(found, LeasedTask) for found in tasks)
+def _named(task: str) -> list[Any]:
+    return [internals.registered_tasks(app).get(task) for app in apps.loaded()]
 
 
 def _give_id(
@@ -147,7 +146,7 @@ def _give_id(
     # A retry copies these from a wake that has reached a worker where the task is not guarded.
     for name in messages.OUR_HEADERS:
         headers.pop(name, None)
-    if _is_guarded(sender):
+    if any(map(is_guarded, _named(sender))):
         fields = body if isinstance(body, dict) else headers  # Celery's protocol 1, or 2
         properties.setdefault("message_id", messages.new_message_id(_retried(sender, fields)))
 
@@ -170,5 +169,6 @@ def _mark_ticks(**_: Any) -> None:
 
 
 def _mark_tick(sender: str, headers: dict[str, Any], **_: Any) -> None:
-    if _is_guarded(sender) and SCHEDULE_HEADER not in headers:
+    followed = config().watch or any(isinstance(task, LeasedTask) for task in _named(sender))
+    if followed and SCHEDULE_HEADER not in headers:
         headers[TICK_HEADER] = True

@@ -8,6 +8,7 @@ from pathlib import Path
 from django.core.management.base import CommandError
 
 from maintenance import times
+from maintenance.celery.discovery import followed_tasks
 from maintenance.exceptions import Deferred, LeaseLost
 from maintenance.outcomes import DeferralOutcome
 from maintenance.rules.limits import NAME_LENGTH
@@ -51,9 +52,15 @@ class Run(Subcommand):
     failure_code = 125
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.usage = "%(prog)s --lease LEASE [options] -- PROGRAM [ARGUMENT ...]"
-        parser.add_argument(
-            "--lease", action="append", required=True, help="repeat it to take several, all or none"
+        parser.usage = "%(prog)s (--lease LEASE | --no-lease) [options] -- PROGRAM [ARGUMENT ...]"
+        which = parser.add_mutually_exclusive_group(required=True)
+        which.add_argument(
+            "--lease", action="append", default=[], help="repeat it to take several, all or none"
+        )
+        which.add_argument(
+            "--no-lease",
+            action="store_true",
+            help="only watch it: it runs at once, whatever else does",
         )
         parser.add_argument("--name", help="what status calls this job (default: run:PROGRAM)")
         parser.add_argument(
@@ -109,15 +116,16 @@ class Run(Subcommand):
         return code
 
     def _check_names(self, options: Namespace) -> None:
-        status = read_status()
-        task = status.task(options.name)
-        if task and task.facts.spec.app is not None:
+        # A watched program must not wait for the database.
+        status = read_status() if options.lease else None
+        task = status and status.task(options.name)
+        if (task and task.facts.spec.app is not None) or options.name in followed_tasks():
             raise CommandError(
                 f"{options.name!r} is a Celery task, and this run would count as its own. "
                 "Choose another --name."
             )
         # A new lease is no error, since scripts may have one to themselves.
-        known = {lease.name for lease in status.leases}
+        known = {lease.name for lease in status.leases} if status else set()
         for lease in set(options.lease) - known:
             if close := suggestions(lease, known):
                 self._progress(options, f"No task uses {lease!r}. Did you mean {close[0]!r}?")

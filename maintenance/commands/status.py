@@ -103,7 +103,7 @@ def _task_row(task: TaskStatus, now: float) -> tuple[object, ...]:
     lasting = worst.seconds is not None and worst.state != State.OK
     return (
         task.name,
-        task.state,
+        f"{task.state} (watched)" if task.facts.spec.watched else task.state,
         duration(worst.seconds or 0) if lasting else None,
         *(
             (times.ago(streak.since, now), streak.count, streak.reason, streak.blocked_by)

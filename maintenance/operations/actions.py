@@ -6,7 +6,7 @@ from maintenance.rules.limits import LimitError, checked_name, seconds
 from maintenance.rules.records import Pause, Scope
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import State
-from maintenance.status.current import TaskStatus
+from maintenance.status.current import TaskStatus, read_status
 from maintenance.status.names import find_jobs, jobs_on_lease
 from maintenance.store import operations, sweeping
 from maintenance.store.auditing import Operator
@@ -38,6 +38,10 @@ def pause(
     may_shorten: bool = True,
 ) -> Pause:
     length = seconds(length, "A pause")
+    if scope == Scope.TASK and (task := read_status().task(name)) and task.facts.spec.watched:
+        raise OperationError(
+            f"{name!r} is only watched, so no pause holds it back. Disable its schedule instead."
+        )
     detail = detail or f"for {duration(length)}"
     paused = operations.pause(
         scope, _target(scope, name), length, by, detail, token, may_shorten=may_shorten

@@ -8,7 +8,7 @@ from typing import Any
 
 from django.db import Error
 
-from maintenance.beat.tracking import reconcile
+from maintenance.beat.tracking import reconcile, reconcile_entries
 from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.status.current import local_specs
@@ -22,6 +22,7 @@ def start() -> None:
         if new := [spec for spec in timed if spec.name not in registered]:
             registry.register(new)
     reconcile()
+    reconcile_entries()
 
 
 def start_after_migrate(using: str, plan: Any = None, **_: Any) -> None:

@@ -8,8 +8,7 @@ from uuid import uuid4
 from django.utils.crypto import salted_hmac
 
 from maintenance.beat import periodic_tasks
-from maintenance.celery.discovery import guarded_tasks
-from maintenance.celery.task import LeasedTask
+from maintenance.celery.discovery import followed_tasks
 from maintenance.exceptions import OperationError
 from maintenance.rules.records import Scope
 from maintenance.store import operations
@@ -33,8 +32,8 @@ def schedules_digest(name: str) -> str:
     ).hexdigest()
 
 
-def sendable(name: str) -> LeasedTask:
-    task = guarded_tasks().get(name)
+def sendable(name: str) -> Any:
+    task = followed_tasks().get(name)
     if task is None:
         raise OperationError(f"{name!r} is not a Celery task that this process can import.")
     if task.app.conf.task_always_eager:
@@ -42,7 +41,7 @@ def sendable(name: str) -> LeasedTask:
     return task
 
 
-def takes(task: LeasedTask, /, *args: Any, **kwargs: Any) -> bool:
+def takes(task: Any, /, *args: Any, **kwargs: Any) -> bool:
     try:
         inspect.signature(task.run).bind(*args, **kwargs)
     except TypeError:

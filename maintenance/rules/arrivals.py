@@ -156,7 +156,7 @@ def _join(decision: Decision, arrival: Arrival, call: Call) -> Verdict:
         note_dropped(decision, call)
         return Skipped("not needed: its twin ran within min_interval")
     if tick or arrival.merge:
-        twins = _living_twins(decision, call)
+        twins = living_twins(decision, call)
         if waiting := _twin_to_join(call, twins):
             for twin in twins if tick else ():
                 if twin.stage == Stage.EXPIRED and twin is not waiting:
@@ -285,7 +285,7 @@ def _known_block(decision: Decision, call: Call) -> Block:
     return Block(streak.reason, streak.blocked_by) if streak else Block(Reason.QUEUED_BEHIND)
 
 
-def _living_twins(decision: Decision, call: Call) -> list[Call]:
+def living_twins(decision: Decision, call: Call) -> list[Call]:
     for twin in decision.calls.twins(call):
         if twin.hold_expired(decision.now):
             lose(decision, twin, EXPIRED)

@@ -25,6 +25,7 @@ class Ending(NamedTuple):
     reported: str = ""  # given to `hold.fail`, and kept if the call is parked
     resumable: bool = False  # it has a cursor
     quiet_seconds: float = 0  # if it is parked, its wake waits this long for its DEFERRED state
+    ended_at: float | None = None  # if it is put on record later
 
 
 def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = None) -> Result:
@@ -34,7 +35,7 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
     result, hold = ending.result, call.hold
     # A dead holder's run ended when its hold did, however much later that is noticed.
     silent = result == Result.LOST and call.hold_expired(decision.now)
-    ended_at = hold.held_until if silent else decision.now
+    ended_at = hold.held_until if silent else ending.ended_at or decision.now
     decision.changes.runs.append(Run(call.copy(), result, ended_at, ending.error))
     streaks.note_wait(decision, call, hold.started_at)
     shares.note_end(decision, call, ended_at - hold.started_at)
@@ -50,7 +51,7 @@ def end_run(decision: Decision, call: Call, ending: Ending, spec: Spec | None = 
         decision.calls.remove(call)
 
     if result == Result.SUCCEEDED:
-        job_states.note_success(decision, call, fixed_leases=bool(spec and spec.fixed))
+        job_states.note_success(decision, call, ended_at, fixed_leases=bool(spec and spec.fixed))
         streaks.close(decision, call.task, StreakEnd.SUCCEEDED)
     elif result != Result.DEFERRED:
         retried = ending.error if result == Result.RETRIED else None
@@ -113,6 +114,8 @@ def obstacle_to_cancelling(call: Call, now: float) -> str:
         waits = call.kind == Kind.INLINE
         return "waits in a process of its own, which has to be stopped instead." if waits else ""
     hold = call.hold
+    if not call.lease_set:
+        return f"is only watched. Revoke it with Celery, or stop process {hold.pid} on {hold.host}."
     if call.hold_expired(now):
         return "no longer renews its hold, so it would not hear. Release the hold instead."
     if hold.cancelled:

@@ -17,7 +17,7 @@ def note_arrival(decision: Decision, call: Call) -> None:
             _store(decision, call, known)
 
 
-def note_success(decision: Decision, call: Call, *, fixed_leases: bool) -> None:
+def note_success(decision: Decision, call: Call, ended_at: float, *, fixed_leases: bool) -> None:
     changes, task = decision.changes, call.task
     own_leases = jobs.of_leases(task, call.lease_set).id
     if fixed_leases and call.job.kind == JobKind.LEASES:
@@ -28,12 +28,12 @@ def note_success(decision: Decision, call: Call, *, fixed_leases: bool) -> None:
         changes.cleared.append(
             Clearing(task, (JobKind.FORMAT_1,), "" if fixed_leases else own_leases)
         )
-    if not fixed_leases or call.job.kind != JobKind.LEASES:
+    if call.lease_set and (not fixed_leases or call.job.kind != JobKind.LEASES):
         # A call that failed before its lease names were known is filed under no lease set.
         changes.job_states[jobs.of_leases(task, ()).id] = None
     healthy = JobState(job=call.job, task=task, lease_set=call.lease_set)
     kept = call.job.kind == JobKind.SCHEDULED or call.options.stale_after
-    _store(decision, call, replace(healthy, succeeded_at=decision.now if kept else None))
+    _store(decision, call, replace(healthy, succeeded_at=ended_at if kept else None))
 
 
 def note_turn(

@@ -18,6 +18,8 @@ _SHORTEST_TTL = 1
 
 
 def _lease(value: Any, name: str) -> Any:
+    if value in ([], ()):  # watched
+        return ()
     return value if value is None or callable(value) else listed_once(value)
 
 
@@ -87,6 +89,18 @@ class Options:
 
 _CHECKS = {option.name: option.metadata["check"] for option in fields(Options)}
 OPTION_NAMES = tuple(_CHECKS)
+#: The others hold a call back or drop it.
+_WHILE_WATCHED = ("key", "max_wait", "max_hold", "lease_ttl", "stale_after", "stall_after")
+
+
+def watched(options: Options, given: Mapping[str, Any]) -> Options:
+    """For a task that takes no lease. `given` are its own options, as against the project's."""
+    kept = Options(lease=(), **{name: getattr(options, name) for name in _WHILE_WATCHED})
+    if useless := [name for name in given if getattr(options, name) != getattr(kept, name)]:
+        raise ValueError(
+            f"{', '.join(useless)} cannot go with lease=[], which never holds a call back."
+        )
+    return kept
 
 
 @lru_cache(maxsize=4096)

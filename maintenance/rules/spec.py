@@ -16,6 +16,11 @@ class Spec(NamedTuple):
     app: str | None = None  # None for a hold() name, which is no Celery task
     shared: tuple[str, ...] = ()  # those of `leases` that are held shared
 
+    @property
+    def watched(self) -> bool:
+        """Its runs are put on record, and never held back."""
+        return self.fixed and not self.leases
+
     @classmethod
     def of(
         cls,
@@ -27,7 +32,9 @@ class Spec(NamedTuple):
         app: str | None = None,
     ) -> "Spec":
         """`zone` is the window's. `fixed` are the lease names, if no call's can differ."""
-        declared = leases_of(options.lease) if isinstance(options.lease, tuple) else Leases()
+        declared = (
+            leases_of(options.lease) if options.lease and not callable(options.lease) else Leases()
+        )
         names, shared = fixed or declared
         storable = replace(options, lease=None, key=None, window=in_zone(options.window, zone))
         return cls(name, storable, names, fixed is not None, app, shared)

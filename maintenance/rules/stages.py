@@ -169,8 +169,8 @@ class Dropped(StageData):
 
 #: Where a call may go from each stage. It may also leave from any, by being deleted.
 TRANSITIONS: dict[type[StageData], tuple[type[StageData], ...]] = {
-    # A tick that replaces its twin takes over the twin's stage.
-    New: (Ready, Behind, Backlogged, Granted, Asleep, Expired, Standby),
+    # A tick that replaces its twin takes over the twin's stage. A watched call just runs.
+    New: (Ready, Behind, Backlogged, Granted, Asleep, Expired, Standby, Running),
     Ready: (Throttled, Behind, Backlogged, Granted, Lapsed, Asleep, Restored, Suspended, Dropped),
     Throttled: (Ready, Behind, Backlogged, Asleep, Restored, Suspended, Dropped),
     Behind: (Ready, Asleep, Restored, Suspended, Dropped),

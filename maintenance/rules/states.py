@@ -176,7 +176,7 @@ def _waiting(facts: Facts, pauses: Sequence[Pause], now: float) -> Iterator[Find
             yield found._replace(state=State.STARVED, seconds=counted)
         yield found
     leases = (*spec.leases, *(lease for holder in facts.holds for lease in holder.leases))
-    if any(pause.covers(spec.name, leases) for pause in in_force):
+    if not spec.watched and any(pause.covers(spec.name, leases) for pause in in_force):
         yield Finding(State.PAUSED)
     if facts.streak and not facts.waits:
         yield Finding(State.WAITING, now - facts.streak.since, spec.options.max_wait)

@@ -13,11 +13,9 @@ from maintenance.celery import apps as celery_apps
 from maintenance.conf import config
 from maintenance.exceptions import (
     CancelledError,
-    Defer,
     Deferred,
     LeaseLost,
     LeaseLostError,
-    StepAside,
     StoreUnavailableError,
 )
 from maintenance.outcomes import DeferralOutcome, announce
@@ -28,6 +26,7 @@ from maintenance.rules.endings import Ending
 from maintenance.rules.jobs import Job
 from maintenance.rules.leases import Leases, leases_of
 from maintenance.rules.limits import NAME_LENGTH, checked_name, seconds, storable
+from maintenance.rules.options import watched
 from maintenance.rules.records import Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
@@ -36,6 +35,7 @@ from maintenance.store.holds import Finished
 from . import nesting
 from .hold import Hold, active, chain
 from .run import Runner, new_token
+from .watched import WatchedRun
 
 _POLL_SECONDS = 0.1
 _ASK_AGAIN_SECONDS = 1.0
@@ -60,23 +60,28 @@ def hold(
 ) -> AbstractContextManager[Hold]:
     """Hold a lease, or several, around a block. Raises `Deferred` after `wait` without a turn.
 
-    The other arguments are the task options of those names, with the same defaults.
+    The other arguments are the task options of those names, with the same defaults. With no
+    lease, `[]`, the block is only watched.
     """
     given: dict[str, object] = {"max_wait": max_wait, "max_hold": max_hold, "lease_ttl": lease_ttl}
     given |= {"stall_after": stall_after, "stale_after": stale_after}
     given |= {"window": window, "stay_in_window": stay_in_window}
-    leases = leases_of(lease)
     if name is None:
         # Not the lease's name: every name stays on record, and lease names may be used just once.
         caller = sys._getframe(1)
         name = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_qualname}"[-NAME_LENGTH:]
-    options = config().defaults.given(
-        {"lease": lease, **{key: value for key, value in given.items() if value is not None}}
-    )
+    own = {key: value for key, value in given.items() if value is not None}
+    options = config().defaults.given({"lease": lease, **own})
+    if options.lease == ():
+        leases, options = Leases(), watched(options, own)
+    else:
+        leases = leases_of(lease)
     if stay_in_window and not options.window:
         raise ValueError("stay_in_window needs a window.")
     zone = celery_apps.time_zone() if options.window else "UTC"
-    spec = Spec.of(checked_name(name, "name"), options, zone)
+    spec = Spec.of(
+        checked_name(name, "name"), options, zone, fixed=None if leases.names else leases
+    )
     return guarded(spec, leases, seconds(wait, "wait", zero=True), block=True)
 
 
@@ -92,6 +97,14 @@ def guarded(
     stand_in: bool = False,
 ) -> Iterator[Hold]:
     """A `block` is part of any run around it. A `stand_in` is a test's eager send."""
+    if spec.watched:
+        arrival = Arrival(call=inline_call(spec, leases), process=this_process())
+        arrival.call.job, arrival.possible_job = job or arrival.call.job, possible_job
+        watch = WatchedRun(spec, arrival, block=block)
+        watch.begin()
+        with watch as held:
+            yield held
+        return
     run = _InlineRun(spec, leases, possible_job, block=block)
     run.call.job = job or run.call.job
     in_atomic = database.open_transaction() and not (stand_in and database.in_test_transaction())
@@ -128,7 +141,9 @@ class _InlineRun(Runner):
     def __init__(self, spec: Spec, leases: Leases, possible_job: str, *, block: bool) -> None:
         self._possible_job, self._ask_again_in = possible_job, _ASK_AGAIN_SECONDS
         around = nesting.living(active.get())
-        self._outer = around or nesting.inherited()
+        # A watched run holds nothing, and must not hide the holds of the program around it.
+        holding = any(link.leases for link in chain(around))
+        self._outer = around if holding else nesting.inherited() or around
         super().__init__(spec, outer=self._outer, progress=around if block else None)
         outer_leases = {name for link in chain(self._outer) for name in link.leases}
         self.call = inline_call(
@@ -198,17 +213,6 @@ class _InlineRun(Runner):
                 time.sleep(_POLL_SECONDS)
         except StoreUnavailableError:
             time.sleep(max(0, until - time.monotonic()))
-
-    def classify(self, error: BaseException | None) -> Ending:
-        # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
-        if isinstance(error, SystemExit) and not error.code:
-            return super().classify(None)
-        if isinstance(error, SystemExit | KeyboardInterrupt):
-            return Ending(Result.FAILED, type(error).__name__)
-        # These are on their way to the run around this one.
-        if isinstance(error, StepAside) or (isinstance(error, Defer) and self.hold._progress):
-            return Ending(Result.IGNORED)
-        return super().classify(error)
 
     def release(self, ending: Ending) -> Finished | None:
         if self.call.leases:

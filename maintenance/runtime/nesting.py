@@ -19,7 +19,7 @@ PAUSE_VARIABLE = "MAINTENANCE_PAUSE"
 def environment(held: Hold) -> dict[str, str]:
     """What a subprocess needs to run within this hold."""
     owners = [link._call for link in chain(held) if link._call.leases]
-    return {HOLD_VARIABLE: ",".join(f"{call.id}/{call.token}" for call in owners)}
+    return {HOLD_VARIABLE: ",".join(f"{c.id}/{c.token}" for c in owners)} if owners else {}
 
 
 def living(innermost: Hold | None) -> Hold | None:

@@ -12,6 +12,7 @@ from types import TracebackType
 from maintenance.celery.endings import result_of
 from maintenance.exceptions import Cancelled, Defer, LeaseLost, StepAside, StoreUnavailableError
 from maintenance.rules.arrivals import Arrival, Started, Verdict
+from maintenance.rules.calls import Kind
 from maintenance.rules.endings import Ending
 from maintenance.rules.records import REPORTED, Block, Reason, Result
 from maintenance.rules.spec import Spec
@@ -132,6 +133,15 @@ class Runner:
 
     def classify(self, error: BaseException | None) -> Ending:
         ending, hold = ending_of(error), self.hold
+        if hold._call.kind == Kind.INLINE:
+            # In a script, an exit or Ctrl-C is the program's own doing, and no loss of its lease.
+            if isinstance(error, SystemExit) and not error.code:
+                ending = ending_of(None)
+            elif isinstance(error, SystemExit | KeyboardInterrupt):
+                return Ending(Result.FAILED, type(error).__name__)
+            # These are on their way to the run around this one.
+            elif isinstance(error, StepAside) or (isinstance(error, Defer) and hold._progress):
+                return Ending(Result.IGNORED)
         if ending.result == Result.IGNORED and hold._stored_failure:
             return Ending(Result.FAILED, hold._failure or REPORTED + hold._stored_failure)
         if ending.result in (Result.SUCCEEDED, Result.IGNORED) and hold._failure:

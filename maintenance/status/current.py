@@ -161,6 +161,11 @@ class Status:
     def task(self, name: str) -> TaskStatus | None:
         return next((task for task in self.tasks if task.name == name), None)
 
+    def pauses_of(self, task: TaskStatus, lease_set: tuple[str, ...] = ()) -> list[Pause]:
+        spec = task.facts.spec
+        leases = lease_set or spec.leases
+        return [] if spec.watched else [p for p in self.pauses if p.covers(task.name, leases)]
+
     def holders_under(self, pause: Pause) -> list[tuple[str, Call]]:
         """By lease: the work that the pause lets finish."""
         held = ((lease.name, call) for lease in self.leases for call in lease.holders)
@@ -273,6 +278,7 @@ def _task_json(task: TaskStatus) -> dict[str, Any]:
     return present(
         task=task.name,
         state=str(task.state),
+        watched=facts.spec.watched or None,
         deferred_since=streak and iso(streak.since),
         deferred_at=streak and iso(streak.latest),
         count=streak and streak.count,

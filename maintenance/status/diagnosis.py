@@ -134,11 +134,23 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
     at = situation_of(status, task)
     yield from (describe_pause(pause, now) for pause in at.pauses[:_MOST_LISTED])
     yield from (describe_holder(name, holder, now) for name, holder in at.holders[:_MOST_LISTED])
+    yield from _watched_runs(task, now) if facts.spec.watched else ()
     yield from islice(progress_sentences(facts, now), _MOST_LISTED)
     if at.waits:
         yield from _why_it_waits(status, at, now)
     if facts.streak and (at.waits or not name):
         yield from _earlier_blockers(task, {holder.task for _, holder in at.holders}, now)
+
+
+def _watched_runs(task: TaskStatus, now: float) -> Iterator[str]:
+    if task.facts.unguarded:
+        yield "It is no longer watched, so its runs are not seen."
+        return
+    yield "It is watched: it takes no lease, and nothing holds it back."
+    for run in sorted(task.facts.holds, key=lambda call: call.hold.started_at)[:_MOST_LISTED]:
+        began, heard = duration(now - run.hold.started_at), duration(now - heartbeat_at(run))
+        where = f"{run.hold.host}, pid {run.hold.pid}"
+        yield f"A run began {began} ago on {where}, heartbeat {heard} ago."
 
 
 def _other_jobs(task: TaskStatus) -> Iterator[str]:

@@ -4,13 +4,21 @@ Where no start is stored yet, the count is from the earliest moment that the sta
 That may show `overdue` too soon, which is safer than hiding it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
 
-from maintenance.beat import periodic_tasks
-from maintenance.beat.calls import ScheduledCalls, unguarded_tasks
-from maintenance.celery.discovery import guarded_tasks
+from django.core.exceptions import ImproperlyConfigured
+
+from maintenance.beat import entries, periodic_tasks
+from maintenance.beat.calls import ScheduledCalls, plain_tasks
+from maintenance.celery.discovery import followed_tasks
+from maintenance.celery.guard import guard_of
 from maintenance.conf import config
 from maintenance.rules import jobs
+from maintenance.rules.leases import Leases
+from maintenance.rules.options import watched
 from maintenance.rules.schedule_edits import Moment, edits, is_current
 from maintenance.rules.schedules import Schedule, ScheduleState, owed_at
 from maintenance.rules.spec import Spec
@@ -23,21 +31,21 @@ def add_due_times(facts: dict[str, Facts], now: float) -> None:
 
     The number of queries does not depend on the number of tasks or schedules.
     """
-    unguarded, guarded = unguarded_tasks(), guarded_tasks()
-    for name in unguarded & facts.keys():
-        # A hold() may share its name with a task that has no guard.
-        facts[name].unguarded = facts[name].spec.app is not None
     schedules = periodic_tasks.read() if periodic_tasks.installed() else []
-    for task in {s.task for s in schedules if s.enabled} - unguarded - facts.keys():
-        facts[task] = Facts(Spec(task, config().defaults))
-    for name, known_facts in facts.items():
-        known_facts.unknown_task = not (name in guarded or known_facts.first_seen_at)
+    in_settings = entries.of_watched_tasks(schedules)
+    unguarded = _add_tasks(facts, [*schedules, *in_settings])
     schedules = [schedule for schedule in schedules if schedule.task in facts]
     without_a_row = periodic_tasks.without_a_row(facts, schedules)
-    known = stored.read() if periodic_tasks.installed() else {}
+    known = stored.read() if periodic_tasks.installed() or in_settings else {}
 
     states = _current_states(schedules, known, now)
-    for schedule in schedules:
+    deployed_at = _deploy_time(facts, now)
+    for entry in in_settings:
+        state = known.get(entry.name) or ScheduleState(entry.name, entry.task, call=entry.name)
+        since = state.watched_since or state.arrived_at
+        facts[entry.task].on_estimate |= since is None
+        states[entry.name] = state._replace(watched_since=since or deployed_at(), off_at=None)
+    for schedule in (*schedules, *in_settings):
         of_task, state = facts[schedule.task], states[schedule.name]
         of_task.schedules.append(schedule)
         if not schedule.enabled or schedule.task in unguarded:
@@ -51,7 +59,39 @@ def add_due_times(facts: dict[str, Facts], now: float) -> None:
         wanted = {state.job_id for state in states.values() if not state.off_at}
         for state in (state for state in off if state.job_id not in wanted):
             facts[state.task].switched_off.add(state.job_id)
-    _add_estimates(facts, without_a_row, states, now)
+    _add_estimates(facts, without_a_row, states, deployed_at)
+
+
+def _add_tasks(facts: dict[str, Facts], schedules: list[Schedule]) -> set[str]:
+    """Add the tasks that only a schedule names. Returns those whose ticks are never seen."""
+    plain, followed = plain_tasks(), followed_tasks()
+    watching, unguarded = (plain, set[str]()) if config().watch else (set[str](), plain)
+    sent = {schedule.task for schedule in schedules if schedule.enabled}
+    sent.update(periodic_tasks.without_a_row(watching, schedules).values() if watching else ())
+    for task in sent - unguarded - facts.keys():
+        facts[task] = Facts(Spec(task, config().defaults))
+    for name, known in facts.items():
+        # A hold() may share its name with a task that has no guard.
+        known.unguarded = name in unguarded and known.spec.app is not None
+        known.unknown_task = not (name in followed or name in watching or known.first_seen_at)
+        if name in watching and (name in sent or known.spec.app is not None):
+            known.spec = _watched_spec(known.spec, followed.get(name))
+    return unguarded
+
+
+def _watched_spec(on_record: Spec, task: Any) -> Spec:
+    """Of a task that `WATCH` follows. `task` is None if only workers have its code."""
+    if task:
+        with suppress(ImproperlyConfigured):
+            return guard_of(task).spec
+    options = watched(config().defaults, {})
+    return Spec.of(on_record.name, options, fixed=Leases(), app=on_record.app or "")
+
+
+def _deploy_time(facts: Mapping[str, Facts], now: float) -> Callable[[], float]:
+    """It costs queries, so it is worked out only if it is wanted."""
+    first_seen = (f.first_seen_at or 0 for f in facts.values())
+    return cache(lambda: min(now, max([stored.last_migrated_at(), *first_seen]) or now))
 
 
 def _current_states(
@@ -81,19 +121,15 @@ def _add_estimates(
     facts: Mapping[str, Facts],
     without_a_row: Mapping[str, str],
     known: Mapping[str, ScheduleState],
-    now: float,
+    deployed_at: Callable[[], float],
 ) -> None:
     """A task or entry that is not stored yet came with the last deploy, or a later one."""
     new_tasks = [f for f in facts.values() if f.spec.options.stale_after and not f.first_seen_at]
-    deployed_at = now
-    if new_tasks or without_a_row.keys() - known.keys():
-        first_seen = (f.first_seen_at or 0 for f in facts.values())
-        deployed_at = min(now, max(stored.last_migrated_at(), *first_seen) or now)
     for new in new_tasks:
-        new.deployed_at, new.on_estimate = deployed_at, True
+        new.deployed_at, new.on_estimate = deployed_at(), True
     for name, task in without_a_row.items():
         if (state := known.get(name)) is None:
-            facts[task].unscheduled_since[name] = deployed_at
+            facts[task].unscheduled_since[name] = deployed_at()
             facts[task].on_estimate = True
         elif state.row_id is None and (since := state.off_at or state.watched_since):
             facts[task].unscheduled_since[name] = max(since, state.settled_at or 0)

@@ -47,6 +47,9 @@ def _step(status: Status, at: Situation) -> str:
         case State.FAILING if not (own := [held for held in own if held[1].hold_expired(now)]):
             log = "its output" if task.facts.spec.app is None else "the worker's log"
             return f"find the cause in {log}, fix it and run the job again. {_to_clear(at)}"
+    if runs := [call for call in task.facts.holds if call.job.id == at.job.id and not call.leases]:
+        hold = min(runs, key=lambda call: call.hold.started_at).hold
+        return f"look at its run, pid {hold.pid} on {shell_word(hold.host)}. If it is hung, stop it"
     return _for_holder(*own[0], now) if own else f"run {command('status')}"
 
 

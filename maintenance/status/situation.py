@@ -46,6 +46,6 @@ def situation_of(status: Status, task: TaskStatus) -> Situation:
         task.job_of(worst),
         waits,
         reason,
-        [p for p in status.pauses if p.covers(task.name, lease_set or facts.spec.leases)],
+        status.pauses_of(task, lease_set),
         [lease for lease in status.leases if lease.name in lease_set],
     )

@@ -92,7 +92,7 @@ class Connection:
 
 
 #: Separate, so that renewals never wait for a decision, and decisions never wait for status.
-main, heartbeat, status = Connection(), Connection(), Connection()
+main, heartbeat, status, watching = Connection(), Connection(), Connection(), Connection()
 
 
 def django_connection() -> BaseDatabaseWrapper:

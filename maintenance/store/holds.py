@@ -162,7 +162,7 @@ def finish(
             if held and held.in_streak and deferred:
                 streaks.repeat_announcement(decision, held, call.token)
         else:
-            result = _end_run(tx, held, ending, spec)
+            result = end_run(tx, held, ending, spec)
             lives_on = held in decision.calls
             if result in (Result.SUCCEEDED, Result.FAILED, Result.IGNORED, Result.REVOKED):
                 keys = [call.cursor_key] if cursor.exists else []
@@ -193,7 +193,7 @@ def record(arrival: Arrival, ending: Ending, spec: Spec, seconds: float) -> Fini
 
     def event(tx: Transaction) -> Finished:
         call = _as_run(tx.decision, arrival, seconds)
-        _end_run(tx, call, ending, spec)
+        end_run(tx, call, ending, spec)
         streak = tx.decision.streaks.get(call.task) if ending.result == Result.DEFERRED else None
         return Finished(ending.result, False, Waiting(call, streak) if streak else None)
 
@@ -217,7 +217,7 @@ def fail(arrival: Arrival, ending: Ending, spec: Spec) -> bool:
         run = _as_run(decision, arrival, 0)
         if known and known in decision.calls:  # another call with the same message
             run.id = f"{call.token}:0"
-        _end_run(tx, run, ending, spec)
+        end_run(tx, run, ending, spec)
         return True
 
     return decide(event)
@@ -262,6 +262,13 @@ def live_hold(call_id: str, token: str) -> Call | None:
 def renew(call: Call) -> bool:
     """Extend the hold if it is still ours. One statement and no lock row, so no decision waits."""
     return database.heartbeat.run(lambda session: _extend(session, call))
+
+
+def renew_at_checkpoint(call: Call, report: Report | None) -> bool:
+    """For a watched run, whose own thread never waits for the database."""
+    return database.heartbeat.run(
+        lambda session: _extend(session, call, *_checkpoint_columns(session.dialect.clock, report))
+    )
 
 
 def checkpoint(call: Call, cursor: str | None, report: Report | None = None) -> HoldStatus:
@@ -315,7 +322,7 @@ def _as_run(decision: Decision, arrival: Arrival, seconds: float) -> Call:
     return run
 
 
-def _end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> Result:
+def end_run(tx: Transaction, call: Call, ending: Ending, spec: Spec) -> Result:
     result = endings.end_run(tx.decision, call, ending, spec)
     succeeded = result == Result.SUCCEEDED
     if succeeded and call.job.kind != JobKind.LEASES:

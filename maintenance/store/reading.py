@@ -225,9 +225,9 @@ class Reader:
 
     def matching(self, query: Statement) -> list[Call]:
         calls = self._calls_from(self._session.rows(query))
-        # A run can end under the locks of its own leases alone.
-        running = (call for call in calls if call.stage == Stage.RUNNING)
-        if unlocked := [c.leases[0] for c in running if not self._locks.cover_one_of(c.leases)]:
+        # A run can end under the locks of its own leases alone, or if watched, of its task's name.
+        running = (call.leases or (call.task,) for call in calls if call.stage == Stage.RUNNING)
+        if unlocked := [names[0] for names in running if not self._locks.cover_one_of(names)]:
             self._locks.take(unlocked, query)
             return self.matching(query)
         expired = [call.id for call in calls if call.hold_expired(self._now)]

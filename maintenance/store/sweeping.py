@@ -14,7 +14,6 @@ from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
 
 from . import database
-from .reading import CLAIMED_CALLS
 from .rows import UNSTARTED_STAGES, WAITING_STAGES
 from .session import Session, marks
 from .transactions import Transaction, decide
@@ -81,9 +80,10 @@ def end_dead_holds(worker: str, pids: Collection[int]) -> None:
     """End the holds of this worker's pool processes that are known to be dead."""
 
     def event(tx: Transaction) -> None:
+        # The first condition is for the index, which spares reading the backlogs.
         held = tx.reader.where(
-            f"c.id IN (SELECT c.id FROM {CLAIMED_CALLS} WHERE c.stage = '{Stage.RUNNING}' "
-            f"AND c.worker = %s AND c.pid IN ({marks(pids)}))",
+            f"c.backlog IS NULL AND c.stage = '{Stage.RUNNING}' "
+            f"AND c.worker = %s AND c.pid IN ({marks(pids)})",
             *(worker, *pids),
         )
         for call in tx.decision.calls.adopt(held):

@@ -79,13 +79,14 @@ def decide(
     message: Callable[[], StoredMessage] | None = None,
     committed: Callable[[T], object] | None = None,
     effects_to: Callable[[Effects], object] | None = None,
+    on: database.Connection = database.main,
 ) -> T:
     """Commit `event`, which may be run more than once, and carry out its effects.
 
     `message` is stored if the decision parks a call that has none. `committed` runs before the
     effects, which can be slow. `effects_to` takes them over, for the code that carries them out.
     """
-    leases = hint.call.lease_set if hint.call else ()
+    leases = (hint.call.lease_set or (hint.call.task,)) if hint.call else ()
     alone = hint.alone and leases and _contended.isdisjoint(leases)
 
     def transact(session: Session) -> Outcome[T]:
@@ -99,7 +100,7 @@ def decide(
         return _attempt(session, event, hint, Locks(session, Reach.EVERYTHING, ()), message)
 
     earlier: list[Effects] = []
-    outcome = database.main.run(transact)
+    outcome = on.run(transact)
     if committed:
         committed(outcome.value)
     if effects_to is None and (collected := _held_back.get()) is not None:

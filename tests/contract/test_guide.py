@@ -18,10 +18,11 @@ from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.testing import busy
 from maintenance.values import model_datetime
+from tests.harness.waiting import wait_until
 from tests.operator.command_tools import maintenance
 from tests.operator.watched import go_to, now
 
-from .stage import streak
+from .stage import state, streak
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
@@ -31,7 +32,7 @@ EXAMPLES = {
 }
 STAND_INS = (
     "dump_database sync write_export combine rebuild_index send_digest rebuild_cache replica_lag "
-    "build_report run_migrations index vacuum_tables archive render"
+    "remind load_prices build_report run_migrations index vacuum_tables archive render"
 )
 
 
@@ -69,6 +70,17 @@ def test_the_readme(stage, example):
     stage.work()
     assert [result.state for result in results] == ["SUCCESS"] * 2
     assert (example.dump_database.call_count, example.sync.call_count) == (1, 1)
+
+
+def test_watching(stage, example):
+    example.run("Watch first").remind.side_effect = [ValueError, None]
+    actions.pause(Scope.ALL, "", 60, actions.operator("ops"))
+    assert stage.tick(example.send_reminders).state == "FAILURE"
+    example.import_prices()
+    wait_until(lambda: state("guide.import_prices") == "ok", "the record")
+    assert state("guide.send_reminders") == "failing"
+    stage.call(example.send_reminders)
+    wait_until(lambda: state("guide.send_reminders") == "ok", "the failure to clear")
 
 
 def test_a_shared_lease(stage, example):

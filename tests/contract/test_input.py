@@ -42,7 +42,6 @@ def test_names_that_only_look_alike_are_different_leases_and_streaks(stage):
         ("x" * 50_000_000, LimitError, "200 per name"),
         ([str(number) for number in range(33)], LimitError, "32 per call"),
         (["x"] * 1_000_000, LimitError, "32 per call"),
-        ([], ValueError, "empty"),
         ("  ", ValueError, "blank"),
         ("a\0b", ValueError, "NUL"),
         ("\ud800", ValueError, "surrogate"),

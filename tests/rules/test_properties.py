@@ -55,6 +55,17 @@ class Anything(RuleBasedStateMachine):
                 self.world.send(task, leases, max_wait=TASKS[task], ttl=100, **options)
             )
 
+    @rule(task=st.sampled_from(["sync", "report"]))
+    def watch(self, task):
+        """Even under the name of a task that waits, as just after its guard has come off."""
+        self.sent.append(call := self.world.watch(task, ttl=100))
+        assert self.world.memory.stored[call.id].stage == Stage.RUNNING
+
+    @invariant()
+    def a_watched_call_only_ever_runs(self):
+        calls = self.world.memory.stored.values()
+        assert {call.stage for call in calls if not call.lease_set} <= {Stage.RUNNING}
+
     @precondition(lambda self: self.world.wakes)
     @rule(number=picks, fate=st.sampled_from(["arrives", "arrives", "twice", "lost"]))
     def wake(self, number, fate):
@@ -74,6 +85,8 @@ class Anything(RuleBasedStateMachine):
     )
     def finish(self, number, result):
         call = pick(self.world.in_stage(Stage.RUNNING), number)
+        if not call.lease_set and result != Result.SUCCEEDED:
+            result = Result.FAILED  # a watched run has no way to step aside
         self.world.finish(call, result, block=Block("replica-lag"), retry_after=20)
 
     @precondition(lambda self: self.world.in_stage(*WAITING))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import count
 
-from maintenance.rules import endings, jobs, settling
+from maintenance.rules import endings, jobs, settling, watching
 from maintenance.rules.arrivals import Arrival, Delivery, Process, Started, arrive
 from maintenance.rules.calls import Call, Kind, Origin, Wake
 from maintenance.rules.digests import digest
@@ -87,6 +87,20 @@ class World:
             expires_at=expires_in and self.now + expires_in,
         )
         self._arrive(call, None)
+        return call
+
+    def watch(self, task, ttl):
+        call = Call(
+            f"job{next(self._ids)}:0",
+            task,
+            Kind.CALL,
+            Options(lease_ttl=ttl),
+            (),
+            "",
+            jobs.of_leases(task, ()),
+        )
+        arrival = Arrival(call=call, process=Process("host", 1))
+        self.decide(lambda decision: watching.start(decision, arrival, self.now))
         return call
 
     def deliver(self, position=0):
