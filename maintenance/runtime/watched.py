@@ -77,7 +77,7 @@ class WatchedRun(Runner):
         if seen.ending:
             heartbeat.let_go(self._life)
         else:
-            heartbeat.keep(self._life)
+            self._life.begin()
 
 
 class _SignOfLife(Renewal):
@@ -88,6 +88,11 @@ class _SignOfLife(Renewal):
         self._call = call
         self._report: Report | None = None
         self._unshown = False
+
+    def begin(self) -> None:
+        # However long the start took to store, renewing is left to the heartbeat's thread.
+        self._renewed_at = time.monotonic()
+        heartbeat.keep(self)
 
     def checkpoint(self, report: Report | None) -> None:
         self._report = report or self._report
