@@ -23,7 +23,7 @@ def draw(path, incident_figures, throughput_figures):
     drains = {
         name: rounds
         for name, rounds in throughput_figures["rounds"].items()
-        if not name.startswith("unguarded")
+        if not name.startswith(("unguarded", "watched", "unscheduled"))
     }
     with rc_context(_STYLE):
         figure = Figure(
