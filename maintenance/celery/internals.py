@@ -150,6 +150,14 @@ def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:
     task.Request = Request
 
 
+def wait_for_token(consumer: Any, task: str) -> float:
+    """How long the task's `rate_limit` will hold back a message that has just been received."""
+    if consumer is None or consumer.disable_rate_limits:
+        return 0
+    bucket = consumer.task_buckets.get(task)
+    return float(bucket.expected_time(len(bucket.contents) + 1)) if bucket else 0
+
+
 def pair_queues(consumer: Any, added: Callable[[Any], Any], left: Callable[[str], str]) -> None:
     """With each queue, consume `added(queue)` if there is one. With each, cancel `left(name)`.
 

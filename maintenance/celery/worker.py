@@ -33,6 +33,7 @@ class Sweeper(Protocol):
     def wake_was_revoked(self, call_id: str) -> None: ...
     def wake_had_no_task(self, call_id: str) -> None: ...
     def wake_ran_unguarded(self, call_id: str) -> None: ...
+    def wake_is_held_back(self, call_id: str, seconds: float) -> None: ...
 
 
 class Leases(bootsteps.StartStopStep):
@@ -106,9 +107,13 @@ class Leases(bootsteps.StartStopStep):
         if call_id := woken_call(message):
             self._sweeper.wake_had_no_task(call_id)
 
-    def _on_received(self, request: Any, **_: Any) -> None:
-        if not is_guarded(request.task) and (call_id := woken_call(request.message)):
+    def _on_received(self, sender: Any, request: Any, **_: Any) -> None:
+        if not (call_id := woken_call(request.message)):
+            return
+        if not is_guarded(request.task):
             self._sweeper.wake_ran_unguarded(call_id)
+        elif seconds := internals.wait_for_token(sender, request.name):
+            self._sweeper.wake_is_held_back(call_id, seconds)
 
 
 def connect(sweeper_class: type[Sweeper]) -> None:

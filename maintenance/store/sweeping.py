@@ -1,6 +1,6 @@
 """The decisions that no call is there to make: timers, dead processes, revokes and deploys."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from maintenance.rules.decision import Decision
 from maintenance.rules.options import options_text
 from maintenance.rules.records import StreakEnd, reached
 from maintenance.rules.spec import Spec
-from maintenance.rules.stages import Stage
+from maintenance.rules.stages import Granted, Stage
 
 from . import database
 from .rows import UNSTARTED_STAGES, WAITING_STAGES
@@ -74,6 +74,19 @@ def cancel_revoked(task_ids: Collection[str]) -> None:
         batch = wanted[start : start + 5000]
         parked = f"task_id IN ({marks(batch)}) AND stage IN ({UNSTARTED_STAGES})"
         cancel(ids_where(parked, *batch), StreakEnd.REVOKED)
+
+
+def lapse_early(delays: Mapping[str, float]) -> None:
+    """End the grants that would run out in any case, as their wakes are so many seconds away."""
+
+    def event(decision: Decision, calls: list[Call]) -> None:
+        for call in calls:
+            due = decision.now + delays[call.id]
+            if isinstance(call.state, Granted) and call.state.granted_until < due:
+                call.amend(granted_until=decision.now)
+                decision.calls.touch(call)
+
+    in_batches(list(delays), event)
 
 
 def end_dead_holds(worker: str, pids: Collection[int]) -> None:

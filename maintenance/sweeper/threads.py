@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db import connections
 
@@ -20,6 +20,7 @@ from maintenance.store import database, outbox, registry, sweeping
 
 from . import periodic
 
+T = TypeVar("T")
 logger = logging.getLogger("maintenance")
 
 _TICK_SECONDS = 0.2
@@ -32,6 +33,7 @@ class Sweeper:
     def __init__(self, processes: PoolProcesses, specs: list[Spec], unguarded: set[str]) -> None:
         # Call ids, put here by the consumer's thread, which must not wait for the database.
         self._revoked_wakes, self._unknown, self._unguarded = (deque[str]() for _ in range(3))
+        self._held_back = deque[tuple[str, float]]()
         self._processes = processes
         self._deployed: list[Spec] | None = specs
         self._unguarded_tasks = unguarded
@@ -58,6 +60,10 @@ class Sweeper:
 
     def wake_ran_unguarded(self, call_id: str) -> None:
         self._unguarded.append(call_id)
+
+    def wake_is_held_back(self, call_id: str, seconds: float) -> None:
+        if seconds > _SWEEP_SECONDS:  # a shorter wait is not worth a decision
+            self._held_back.append((call_id, time.monotonic() + seconds))
 
     def start(self) -> None:
         for thread in self._threads:
@@ -138,6 +144,7 @@ class Sweeper:
         _drain(self._revoked_wakes, lambda ids: sweeping.cancel(ids, StreakEnd.REVOKED))
         _drain(self._unknown, lambda ids: outbox.postpone(ids, Reason.UNKNOWN_TASK))
         _drain(self._unguarded, outbox.hand_over)
+        _drain(self._held_back, _give_up_grants)
 
     def _run_periodic_steps(self) -> None:
         known, self._due_steps = self._due_steps, None
@@ -145,7 +152,11 @@ class Sweeper:
             periodic.run_due(known)
 
 
-def _drain(inbox: deque[str], handle: Callable[[list[str]], object]) -> None:
+def _give_up_grants(wakes: list[tuple[str, float]]) -> None:
+    sweeping.lapse_early({call_id: due - time.monotonic() for call_id, due in wakes})
+
+
+def _drain(inbox: deque[T], handle: Callable[[list[T]], object]) -> None:
     """What cannot be handled now stays for the next try."""
     if items := list(inbox)[: sweeping.BATCH]:
         handle(items)

@@ -48,6 +48,11 @@ def fragile():
     record("succeeded")
 
 
+@guarded(rate_limit="1/h")
+def limited():
+    record("start")
+
+
 @guarded(min_interval=2.5)
 def report():
     record("start")

@@ -33,6 +33,24 @@ def test_parked_calls_take_no_worker_slot(running_site):
     assert [site.result(call) for call in calls] == [100, 101, 102, 103, 104, 105]
 
 
+def _lengthen_grants():
+    from maintenance.models import Call
+
+    Call.objects.update(grant_seconds=600)
+
+
+def test_a_wake_that_cannot_get_its_token_in_time_gives_up_its_grant_at_once(site):
+    site.worker()
+    with lease_held(site):
+        limited = send_deferred(site, "limited")  # which spends the hour's token
+        site.call(_lengthen_grants)
+        rival = send_deferred(site, "backup")
+
+    assert site.result(rival) == "backed up"
+    assert site.streaks()["limited"]["reason"] == "rate-limited"
+    assert not site.witness.events("start", id=limited)
+
+
 def test_identical_calls_all_run(running_site):
     site = running_site
     with lease_held(site):
