@@ -16,7 +16,7 @@ from .beat import periodic_tasks
 from .celery.discovery import all_tasks, guarded_tasks, import_problem
 from .celery.guard import guard_of
 from .celery.task import LeasedTask
-from .conf import Config, database_alias, parse
+from .conf import Config, database_alias, is_pattern, parse
 from .rules.options import OPTION_NAMES
 from .store.dialects import dialect_of
 
@@ -66,7 +66,7 @@ def _tasks(parsed: Config) -> _Messages:
         yield _message("W005", text, "A worker would meet the same error.")
         return
     guarded = guarded_tasks()
-    yield from _slots(parsed, guarded)
+    yield from _lease_names(parsed, guarded)
     tasks = all_tasks() | guarded
     for name in sorted(parsed.tasks.keys() - tasks.keys()):
         close = get_close_matches(name, tasks, n=1)
@@ -78,17 +78,19 @@ def _tasks(parsed: Config) -> _Messages:
     yield from _unseen_schedules(guarded)
 
 
-def _slots(parsed: Config, guarded: dict[str, LeasedTask]) -> _Messages:
+def _lease_names(parsed: Config, guarded: dict[str, LeasedTask]) -> _Messages:
     declared: set[str] = set()
     for task in guarded.values():
         with suppress(ImproperlyConfigured):  # E002
             spec = guard_of(task).spec
             declared.update(spec.leases if spec.fixed else ())
-    for name in sorted(parsed.slots.keys() - declared):
-        close = get_close_matches(name, declared - parsed.slots.keys(), n=1, cutoff=0.85)
-        if close and "*" not in name:
-            text = f"MAINTENANCE['SLOTS'] names {name!r}, which no task declares."
-            yield _message("W006", text, f"Did you mean {close[0]!r}?")
+    for key, names in (("SLOTS", parsed.slots.keys()), ("RATES", parsed.rates.keys())):
+        unnamed = {lease.strip().casefold(): lease for lease in sorted(declared - names)}
+        for name in sorted(names - declared):
+            close = get_close_matches(name.strip().casefold(), unnamed, n=1, cutoff=0.85)
+            if close and not is_pattern(name):
+                text = f"MAINTENANCE[{key!r}] names {name!r}, which no task declares."
+                yield _message("W006", text, f"Did you mean {unnamed[close[0]]!r}?")
 
 
 def _options(task: Any) -> _Messages:

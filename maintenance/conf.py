@@ -43,6 +43,10 @@ class Config:
         return _matching(self.rates, lease)
 
 
+def is_pattern(name: str) -> bool:
+    return not set(name).isdisjoint("*?[")
+
+
 def _matching(by_pattern: Mapping[str, T], lease: str) -> T | None:
     """An exact name wins over a pattern, and a longer pattern over a shorter one."""
     if lease in by_pattern or not by_pattern:

@@ -34,9 +34,9 @@ class Deferred(Exception):
 class StepAside(BaseException):
     """Unwinds a body at a checkpoint, so that its call can be parked."""
 
-    def __init__(self, successor: str = "") -> None:
+    def __init__(self, successor: str = "", *, window_closed: bool = False) -> None:
         super().__init__(successor)
-        self.successor = successor
+        self.successor, self.window_closed = successor, window_closed
 
 
 class Cancelled(BaseException):

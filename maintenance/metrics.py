@@ -147,24 +147,43 @@ class _Gauges(Collector):
 
     def _lease_gauges(self, now: float) -> Iterator[GaugeMetricFamily]:
         specs = (task.facts.spec for task in self._tasks if task.facts.spec.app is not None)
-        named = {name for spec in specs if spec.fixed for name in spec.leases} | {*config().slots}
+        named = {name for spec in specs if spec.fixed for name in spec.leases}
+        named |= {*config().slots, *config().rates}
         groups = defaultdict[str, list[LeaseStatus]](list, {_OTHER_LEASES: []})
         for lease in self._status.leases:
             groups[lease.name if lease.name in named else _OTHER_LEASES].append(lease)
 
-        holders, expired, ages, waiting = {}, {}, {}, {}
+        holders, sharing, expired, ages, waiting = {}, {}, {}, {}, {}
         for name, leases in groups.items():
             holds = [holder for lease in leases for holder in lease.holders]
             live = [holder for holder in holds if not holder.hold_expired(now)]
-            holders[name,], expired[name,] = len(live), len(holds) - len(live)
+            shared = (holder for lease in leases for holder in lease.shared_holders)
+            sharing[name,] = sum(not holder.hold_expired(now) for holder in shared)
+            holders[name,], expired[name,] = len(live) - sharing[name,], len(holds) - len(live)
             ages[name,] = max((now - holder.hold.started_at for holder in live), default=0)
             waiting[name,] = sum(lease.waiting for lease in leases)
         slots = {(name,): config().slots_of(name) for name in groups if name != _OTHER_LEASES}
         yield _gauge("lease_slots", "Runs that may hold it at once.", ["lease"], slots)
-        yield _gauge("lease_holders", "Runs that hold it.", ["lease"], holders)
+        yield _gauge("lease_holders", "Runs that hold a slot of it.", ["lease"], holders)
+        yield _gauge("lease_shared_holders", "Runs that hold it shared.", ["lease"], sharing)
         yield _gauge("lease_expired_holds", "Holds that nobody has swept.", ["lease"], expired)
         yield _gauge("lease_hold_seconds", "The age of its oldest hold.", ["lease"], ages)
         yield _gauge("lease_waiting_calls", "Calls that wait for it.", ["lease"], waiting)
+        yield from _rate_gauges(groups, now)
+
+
+def _rate_gauges(groups: dict[str, list[LeaseStatus]], now: float) -> Iterator[GaugeMetricFamily]:
+    uses = {(name,): [x.rate for x in leases if x.rate] for name, leases in groups.items()}
+    # Different leases' rates do not add up to one.
+    named = {key: own[0] for key, own in uses.items() if own and key != (_OTHER_LEASES,)}
+    starts = {key: use.rate.starts for key, use in named.items()}
+    periods = {key: use.rate.seconds for key, use in named.items()}
+    used = {key: use.used for key, use in named.items()}
+    waits = {key: max((u.frees_at or now) - now for u in own) for key, own in uses.items() if own}
+    yield _gauge("lease_rate_starts", "Starts that its rate allows per period.", ["lease"], starts)
+    yield _gauge("lease_rate_period_seconds", "The period of its rate.", ["lease"], periods)
+    yield _gauge("lease_rate_used_starts", "Starts in the latest period.", ["lease"], used)
+    yield _gauge("lease_rate_wait_seconds", "Until its rate allows a start.", ["lease"], waits)
 
 
 def _gauge(name: str, text: str, labels: list[str], values: dict[Any, Any]) -> GaugeMetricFamily:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple
 
 from .celery.guard import guard_of
@@ -10,24 +11,29 @@ from .celery.task import LeasedTask
 from .conf import config
 from .exceptions import StepAside
 from .outcomes import DeferralOutcome
-from .rules.arrivals import Arrival, Started
 from .rules.calls import Call
 from .rules.decision import Decision
 from .rules.leases import Leases, leases_of
 from .rules.options import Options
+from .rules.queue import blocks
 from .rules.spec import Spec
+from .rules.stages import Granted, Ready, Running
 from .runtime.hold import Hold, active
 from .runtime.inline import guarded, inline_call, this_process
 from .signals import task_deferred
-from .store import holds
+from .store.locks import Reach
 from .store.sweeping import in_batches
+from .store.transactions import Transaction, decide
 
 __all__ = ["busy", "captured_deferrals", "run_yielding"]
 
 
 @contextmanager
 def busy(*leases: str, by: str = "another task") -> Iterator[None]:
-    """For the length of the block, every slot of these leases is held by a task called `by`."""
+    """For the length of the block, every slot of these leases is held by a task called `by`.
+
+    A `shared` name gets one shared holder. No rate is asked or spent.
+    """
     spec = Spec(by, Options(lease_ttl=86400))
     taken: list[str] = []
 
@@ -40,13 +46,28 @@ def busy(*leases: str, by: str = "another task") -> Iterator[None]:
         for lease in names:
             for _ in range(1 if lease in shared else config().slots_of(lease)):
                 call = inline_call(spec, Leases((lease,), (lease,) if lease in shared else ()))
-                arrival = Arrival(call=call, process=this_process(), may_wait=False)
-                if not isinstance(holds.arrive(arrival, None), Started):
+                if not decide(partial(_take, call), reach=Reach.EVERYTHING):
                     raise AssertionError(f"{lease!r} is in use or paused already.")
                 taken.append(call.id)
         yield
     finally:
         in_batches(taken, free)
+
+
+def _take(call: Call, tx: Transaction) -> bool:
+    """An ordinary arrival would wait for the lease's rate, and count against it."""
+    decision, (lease,) = tx.decision, call.leases
+    calls, now, call = decision.calls, decision.now, call.copy()
+    calls.load([lease])
+    calls.load_shared_holder(lease, now)
+    call.arrived_at = now
+    call.enter(Ready(now, decision.next_number()))
+    if blocks([*calls.all(), call], decision.slots, decision.pauses, now)[call.id]:
+        return False
+    call.enter(Granted(*call.place, now))
+    held_until = now + call.options.lease_ttl
+    calls.move(call, Running(decision.next_number(), *this_process(), now, held_until))
+    return True
 
 
 @contextmanager

@@ -14,7 +14,13 @@ from maintenance.rules.records import Pause, Scope
 from maintenance.rules.stages import Running
 from maintenance.rules.states import State
 from maintenance.status.current import Status, TaskStatus
-from maintenance.status.diagnosis import describe_holder, describe_pause, headline, task_and_job
+from maintenance.status.diagnosis import (
+    describe_holder,
+    describe_holders,
+    describe_pause,
+    headline,
+    task_and_job,
+)
 from maintenance.status.names import check_lease
 from maintenance.status.parked import describe_stage, find_calls
 from maintenance.status.progress import describe_progress
@@ -79,7 +85,6 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     elif scope == Scope.LEASE:
         check_lease(status, name)
     covered = status.holders_under(Pause(scope, name, now, now))
-    holds = [describe_holder(lease, call, now) for lease, call in covered[:_MOST_LISTED]]
     may_shorten = request.user.has_perm("maintenance.resume_task")
     replaces = "This pause replaces that one" + ("." if may_shorten else ", and has to outlast it.")
 
@@ -100,7 +105,7 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
                 f"{describe_pause(own, now)} {'That pause stays.' if own.token else replaces}"
                 for own in _pauses(status, scope, name)
             ),
-            *holds,
+            *describe_holders(covered, now, _MOST_LISTED),
         ],
         premise=premises.of_pauses(status.pauses, scope, name),
         form=PauseForm(_data(request)),
@@ -148,6 +153,11 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
         return Answer(f"Released hold {fence} of {label(name)}. {where} may still be running.")
 
     others = ", ".join(f"`{other}`" for other in held.leases if other != name)
+    effect = "and its slot is free for a waiter that nothing else holds back"
+    if name in held.shared:
+        effect = "and the lease has no other shared holder"
+        if staying := len(lease.shared_holders) - 1:
+            effect = f"but a plain waiter still waits for {plural(staying, 'other shared holder')}"
     return Proposal(
         title=f"Force release {label(name)}",
         button=f"Release hold {fence}",
@@ -155,7 +165,7 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
             describe_holder(name, held, now),
             (
                 f"This ends hold {fence} (process {held.hold.pid}) and no other. Its run is "
-                "recorded as lost, and its slot is free for a waiter that nothing else holds back."
+                f"recorded as lost, {effect}."
             ),
             *([f"It also frees {others}, which the same run holds."] if others else []),
             *(describe_pause(pause, now) for pause in lease.pauses),
@@ -172,7 +182,7 @@ def cancel(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pro
     call, now = find_calls(name_in(request, "call"))[0], status.now or 0
     operations.check_cancellable(call, now)
     explanation = [
-        f"Call {call.public_id} of {task_and_job(call)} is parked: {describe_stage(call)}."
+        f"Call {call.public_id} of {task_and_job(call)} is parked: {describe_stage(call, now)}."
     ]
     if isinstance(call.state, Running):
         explanation = [f"Call {call.public_id}: {describe_holder(call.leases[0], call, now)}"]

@@ -9,10 +9,12 @@ from maintenance.forecast.ahead import Ahead
 from maintenance.models import Action
 from maintenance.rules.records import Scope
 from maintenance.rules.states import waits_of
-from maintenance.status.current import LeaseStatus, Status
+from maintenance.status.current import LeaseStatus, Status, lease_state
 from maintenance.status.diagnosis import task_and_job
 from maintenance.status.queues import queue_of
+from maintenance.status.rates import rate_use
 from maintenance.status.timeline import continued, last_used_at, read_timeline
+from maintenance.store import snapshot
 from maintenance.wording import label
 
 from .base import StatusAdmin, name_in
@@ -21,6 +23,7 @@ from .listing import filtered, render_list, searched
 from .log import latest_actions
 
 _MOST_WAITERS = 50
+_MOST_SHARED = 20
 #: How far a timeline goes on past now, as a part of its period.
 _FUTURE = 0.5
 
@@ -44,13 +47,15 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
     past = read_timeline(status, lease.name, seconds)
     timeline = continued(past, ahead.future(lease.name, seconds * _FUTURE))
     queue = queue_of(status, lease)[:_MOST_WAITERS]
+    holders = lease.first_holders(lease.slots + _MOST_SHARED, status.now or 0)
     return admin.render(
         request,
         status,
         "lease",
         title=label(lease.name),
         lease=lease,
-        holds=[(lease.name, call) for call in lease.holders],
+        holds=[(lease.name, call) for call in holders],
+        unlisted_holds=len(lease.holders) - len(holders),
         queue=queue,
         ahead=ahead,
         unlisted=lease.waiting - len(queue),
@@ -63,11 +68,14 @@ def lease_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> Http
 
 def lease_named(status: Status, name: str) -> LeaseStatus:
     """A lease that the status does not list, such as an idle tenant's, is shown as idle."""
+    if listed := next((lease for lease in status.leases if lease.name == name), None):
+        return listed
     pauses = [pause for pause in status.pauses if pause.scope == Scope.ALL]
-    idle = LeaseStatus(
-        name, config().slots_of(name), "paused" if pauses else "free", [], [], 0, pauses
-    )
-    return next((lease for lease in status.leases if lease.name == name), idle)
+    now, rate = status.now or 0, None
+    if config().rate_of(name):
+        rate = rate_use(name, snapshot.start_log(name), [], now)
+    state = lease_state([], [], pauses, rate, now)
+    return LeaseStatus(name, config().slots_of(name), state, [], [], 0, pauses, rate)
 
 
 def _opening_period(status: Status, lease: LeaseStatus) -> str:

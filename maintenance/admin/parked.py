@@ -33,5 +33,5 @@ def parked_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
         job=job or "",
         paging=page,
         ahead=Ahead.of_task(status, task),
-        rows=[(call, describe_stage(call)) for call in page.object_list],
+        rows=[(call, describe_stage(call, status.now or 0)) for call in page.object_list],
     )

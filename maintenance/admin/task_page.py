@@ -39,7 +39,7 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
     jobs, job_id = bad_jobs([task] if task else []), wanted(request, "job")
     job = task.jobs().get(job_id) if task and job_id else None
     subject = (job.status if job else None) if job_id else task
-    places = places_of(status, name, status.leases)
+    holds, places = _holds(task), places_of(status, name, status.leases)
     ahead = task and Ahead.of_task(status, task)
     expected = ahead.sentences(subject) if ahead and subject else []
     return admin.render(
@@ -60,7 +60,8 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         results=list(map(str, Result)),
         pause=next((p for p in status.pauses if (p.scope, p.name) == (Scope.TASK, name)), None),
         leases=task and leases_of(task)[:_MOST_LEASES],
-        holds=_holds(task),
+        holds=holds[:_MOST_LEASES],
+        unlisted_holds=len(holds[_MOST_LEASES:]),
         places=sorted(places, key=lambda place: place.waiter.call.deadline)[:_MOST_LEASES],
         costs=task_history.costs(status, name, within),
         streaks=streaks,
@@ -71,4 +72,4 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
 
 def _holds(task: TaskStatus | None) -> list[tuple[str, Call]]:
     holds = sorted(task.facts.holds if task else (), key=lambda call: call.hold.started_at)
-    return [(lease, call) for call in holds for lease in call.leases][:_MOST_LEASES]
+    return [(lease, call) for call in holds for lease in call.leases]

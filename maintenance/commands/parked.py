@@ -32,7 +32,7 @@ class ShowParked(Subcommand):
                 call.public_id,
                 call.job.name or ", ".join(call.lease_set),
                 times.relative(call.arrived_at, now),
-                describe_stage(call),
+                describe_stage(call, now),
                 describe_progress(call, now),
             )
             for call in parked[: min(options.limit, total)]

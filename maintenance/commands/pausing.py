@@ -13,13 +13,14 @@ from maintenance.rules.records import Pause, Scope
 from maintenance.runtime import nesting
 from maintenance.runtime.hold import chain
 from maintenance.status.current import Status
-from maintenance.status.diagnosis import describe_holder, describe_pause
+from maintenance.status.diagnosis import describe_holders, describe_pause
 from maintenance.status.names import UnknownNameError, check_lease, find_task, suggestions
 from maintenance.wording import duration, plural
 
 from .base import GAVE_UP, Subcommand, add_operator_arguments, operator_from, readable_status
 from .program import Program, add_program_argument, program_in
 
+_MOST_HOLDERS = 20
 _POLL_SECONDS = 0.5
 _NOT_STARTED = "The program was not started."
 
@@ -105,7 +106,7 @@ class PauseWork(Subcommand):
             self._tell(f"Paused {_describe(scope, name)}.")
             self._report_holders(pause, inf if options.wait is None else options.wait)
             tokens = ",".join((*nesting.pauses(), pause.token))
-            code, problem = program.run(os.environ | {nesting.PAUSE_VARIABLE: tokens})
+            code, problem, _ = program.run(os.environ | {nesting.PAUSE_VARIABLE: tokens})
             if problem:
                 self._tell(problem)
         return code
@@ -117,7 +118,7 @@ class PauseWork(Subcommand):
     def _report_holders(self, pause: Pause, patience: float | None) -> None:
         status = readable_status()
         holders = status.holders_under(pause)
-        self._tell(*(describe_holder(lease, call, status.now or 0) for lease, call in holders))
+        self._tell(*describe_holders(holders, status.now or 0, _MOST_HOLDERS))
         if not _running(status, pause):
             self._tell("Nothing that it covers is running.")
         elif patience is not None:
@@ -142,7 +143,7 @@ class PauseWork(Subcommand):
                     returncode=GAVE_UP,
                 )
         expired = status.holders_under(pause)
-        self._tell(*(describe_holder(lease, call, status.now or 0) for lease, call in expired))
+        self._tell(*describe_holders(expired, status.now or 0, _MOST_HOLDERS))
         self._tell("Drained: nothing that it covers is running.")
 
 

@@ -1,12 +1,13 @@
 """The program of `maintenance run` or `pause`, as seen from the command's process."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import NamedTuple
@@ -18,11 +19,13 @@ from . import supervisor
 
 _SIGNALLED = 128
 _CANNOT_START, _NOT_FOUND = 126, 127
+_WATCH_SECONDS = 1
 
 
 class Exit(NamedTuple):
     code: int  # as a shell would give it
     problem: str = ""
+    wound_down: bool = False  # it ended after it was asked to
 
 
 def add_program_argument(parser: ArgumentParser) -> None:
@@ -53,10 +56,13 @@ class Program:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self, env: Mapping[str, str]) -> Exit:
-        """Run it to its end. If an exception cuts that short, stop it and its children first."""
+    def run(self, env: Mapping[str, str], time_is_up: Callable[[], bool] | None = None) -> Exit:
+        """Run it to its end. If an exception cuts that short, stop it and its children first.
+
+        Once `time_is_up` says so, the program gets SIGTERM, and as long as it needs to end.
+        """
         ours, theirs = socket.socketpair()
-        with ours, ours.makefile() as reports:
+        with ours:
             with theirs:
                 theirs.set_inheritable(True)
                 self._channel = ours
@@ -68,7 +74,7 @@ class Program:
                     process_group=0,
                 )
             try:
-                return self._await_exit(reports)
+                return self._await_exit(_reports(ours, time_is_up))
             finally:
                 with suppress(OSError):
                     ours.shutdown(socket.SHUT_WR)
@@ -83,8 +89,9 @@ class Program:
                 if event == supervisor.STARTED:
                     with suppress(psutil.NoSuchProcess):
                         started.append(psutil.Process(int(number)))
-                elif event == supervisor.EXITED:
-                    return Exit(int(number) if int(number) >= 0 else _SIGNALLED - int(number))
+                elif event in (supervisor.EXITED, supervisor.WOUND_DOWN):
+                    code = int(number) if int(number) >= 0 else _SIGNALLED - int(number)
+                    return Exit(code, wound_down=event == supervisor.WOUND_DOWN)
                 else:
                     error = OSError(int(number), os.strerror(int(number)))
                     code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_START
@@ -99,6 +106,20 @@ class Program:
         if not _typed_at_terminal(number):
             with suppress(OSError):  # the program has just ended
                 self._channel.send(bytes([number]))
+
+
+def _reports(channel: socket.socket, time_is_up: Callable[[], bool] | None) -> Iterator[str]:
+    # Unbuffered, or select() would miss a report that was read along with the one before.
+    with channel.makefile("rb", buffering=0) as lines:
+        while True:
+            while time_is_up and not select.select([channel], [], [], _WATCH_SECONDS)[0]:
+                if time_is_up():
+                    time_is_up = None
+                    with suppress(OSError):  # the program has just ended
+                        channel.send(bytes([supervisor.WIND_DOWN]))
+            if not (line := lines.readline()):
+                return
+            yield line.decode()
 
 
 def _typed_at_terminal(number: int) -> bool:

@@ -6,8 +6,11 @@ from maintenance.exceptions import OperationError
 from maintenance.operations import actions
 from maintenance.status.diagnosis import describe_holder
 from maintenance.status.names import check_lease
+from maintenance.wording import plural
 
 from .base import Subcommand, add_operator_arguments, operator_from, readable_status
+
+_MOST_LISTED = 50
 
 
 class Release(Subcommand):
@@ -47,14 +50,16 @@ class Release(Subcommand):
             f"Released hold {held.hold.fence} of {options.lease!r}.",
             f"{held.task} may still be running on {held.hold.host} (pid {held.hold.pid}).",
         )
+        if options.lease in held.shared:
+            self.say("That hold was shared. The lease's other shared holders keep theirs.")
 
     def _list_holds(self, name: str) -> None:
         status = readable_status()
         check_lease(status, name)
-        holders = [call for lease in status.leases if lease.name == name for call in lease.holders]
-        if not holders:
+        lease, now = next((x for x in status.leases if x.name == name), None), status.now or 0
+        if not (lease and lease.holders):
             raise CommandError(f"Nobody holds {name!r}. Nothing was released.")
-        for holder in holders:
-            self.say(
-                f"--fence {holder.hold.fence}: {describe_holder(name, holder, status.now or 0)}"
-            )
+        for holder in lease.first_holders(_MOST_LISTED, now):
+            self.say(f"--fence {holder.hold.fence}: {describe_holder(name, holder, now)}")
+        if more := len(lease.holders[_MOST_LISTED:]):
+            self.say(f"... and {plural(more, 'more hold')}; `status --format json` has them all.")

@@ -13,6 +13,7 @@ from maintenance.rules.states import RANK, Finding, State
 from maintenance.status.current import LeaseStatus, Status, TaskStatus, read_status
 from maintenance.status.diagnosis import describe_pause, heartbeat_at, summary, task_and_job
 from maintenance.status.progress import progress_sentences
+from maintenance.status.rates import RateUse
 from maintenance.wording import duration, plural
 
 from .base import Subcommand
@@ -20,6 +21,7 @@ from .base import Subcommand
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _MOST_LEASES = 100
 _MOST_WAITERS = 3
+_MOST_SHARED = 3
 _MOST_JOBS = 50
 _TASK_COLUMNS = (
     "TASK", "STATE", "FOR", "DEFERRED SINCE", "COUNT", "REASON", "BLOCKED BY", "LAST SUCCESS",
@@ -28,6 +30,7 @@ _TASK_COLUMNS = (
 _LEASE_COLUMNS = (
     "LEASE", "STATE", "SLOTS", "HOLDER", "FENCE", "HOST", "PID", "HELD FOR", "HEARTBEAT", "WAITING",
 )  # fmt: skip
+_RATE_COLUMNS = ("LEASE", "STARTS USED", "NEXT START", "WAITING FOR THE RATE")
 
 
 class ShowStatus(Subcommand):
@@ -93,6 +96,10 @@ class ShowStatus(Subcommand):
             self.say("")
             rows = (row for lease in status.leases for row in _lease_rows(lease, now))
             self.table(_LEASE_COLUMNS, rows, limit=_MOST_LEASES)
+        if rated := [(lease.name, lease.rate) for lease in status.leases if lease.rate]:
+            self.say("")
+            rate_rows = (_rate_row(name, use, now) for name, use in rated)
+            self.table(_RATE_COLUMNS, rate_rows, limit=_MOST_LEASES)
         if notes := list(_notes(status, now)):
             self.say("", *notes)
 
@@ -120,15 +127,25 @@ def _named_troubles(task: TaskStatus) -> list[Finding]:
 
 
 def _lease_rows(lease: LeaseStatus, now: float) -> Iterator[tuple[object, ...]]:
-    """One row for each holder."""
+    """One row for each holder, but only for a few of the shared ones."""
     front = [task_and_job(waiter) for waiter in lease.waiters[:_MOST_WAITERS]]
     more = lease.waiting - len(front)
     waiting = ", ".join(
         [*front, f"+{more:,}" if front else plural(more, "call")] if more else front
     )
-    slots = f"{len(lease.holders)}/{lease.slots}"
-    for cells in [_holder_cells(holder, now) for holder in lease.holders] or [(None,) * 6]:
+    plain, sharing = len(lease.plain_holders), len(lease.shared_holders)
+    slots = f"{plain}/{lease.slots}" + (f", {sharing:,} shared" if sharing else "")
+    holders = [_holder_cells(call, now) for call in lease.first_holders(plain + _MOST_SHARED, now)]
+    if unlisted := len(lease.holders) - len(holders):
+        holders.append((f"+{unlisted:,} more", *(None,) * 5))
+    for cells in holders or [(None,) * 6]:
         yield (lease.name, lease.state, slots, *cells, waiting)
+
+
+def _rate_row(lease: str, use: RateUse, now: float) -> tuple[object, ...]:
+    front = ", ".join(map(task_and_job, use.waiters[:_MOST_WAITERS]))
+    more = " and others" if use.waiters[_MOST_WAITERS:] else ""
+    return lease, str(use), times.relative(use.frees_at, now) or "now", front + more
 
 
 def _holder_cells(holder: Call, now: float) -> tuple[object, ...]:

@@ -3,8 +3,9 @@
     supervisor.py CHANNEL GROUP KILL_AFTER PROGRAM [ARGUMENT ...]
 
 Each byte from the socket CHANNEL is a signal for the program, and the end of the stream, however it
-comes about, stops the program. The supervisor has a process group of its own, but puts the program
-in GROUP, that of `run`, so that the terminal and pipelines work as they would without either.
+comes about, stops the program. The byte WIND_DOWN asks it to end, and sets no time limit. The
+supervisor has a process group of its own, but puts the program in GROUP, that of `run`, so that the
+terminal and pipelines work as they would without either.
 
 It is run as a script, and imports nothing of the package, which would load Django and Celery.
 """
@@ -17,14 +18,16 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from math import inf
 from types import FrameType
 from typing import Any
 
 import psutil
 
-STARTED, EXITED, FAILED = "started", "exited", "failed"
+STARTED, EXITED, WOUND_DOWN, FAILED = "started", "exited", "wound-down", "failed"
+WIND_DOWN = 0
 _PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.02
@@ -36,12 +39,18 @@ def catch_signals(handler: Callable[[int, FrameType | None], object]) -> dict[in
     return {n: signal.signal(n, handler) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
 
 
-def stop_descendants(root: psutil.Process, kill_after: float, *, itself: bool = False) -> None:
+def stop_descendants(
+    root: psutil.Process,
+    kill_after: float,
+    *,
+    itself: bool = False,
+    give_up: Callable[[], bool] = lambda: False,
+) -> None:
     """SIGTERM, then SIGKILL for those that outlast `kill_after`. Returns when all have ended."""
     kill_at = time.monotonic() + kill_after
     known = {root} if itself else set()
     asked = False
-    while True:
+    while not give_up():
         # Remembered from round to round, because an orphan may drop out of the tree.
         with suppress(psutil.NoSuchProcess):
             known.update(root.children(recursive=True))
@@ -83,38 +92,56 @@ def _supervise(channel: socket.socket, group: int, kill_after: float, argv: list
         report(FAILED, error.errno or 0)
         return
     report(STARTED, program.pid)
-    code, signalled = _relay(channel, program.pid)
+    code, received = _relay(channel, program.pid)
+    itself, ending = psutil.Process(), _asks_to_end(received)
+    if code is not None and WIND_DOWN in received and not ending:
+        # Its children get all the time they need, unless `run` leaves or is told to end.
+        stop_descendants(itself, inf, give_up=lambda: _run_is_ending(channel))
     # A program that ends of its own accord may mean to leave a server running.
-    if code is None or code < 0 or signalled:
-        stop_descendants(psutil.Process(), kill_after)
+    if code is None or code < 0 or ending or WIND_DOWN in received:
+        stop_descendants(itself, kill_after)
     if code is not None:
-        report(EXITED, code)
+        report(WOUND_DOWN if WIND_DOWN in received else EXITED, code)
 
 
-def _relay(channel: socket.socket, pid: int) -> tuple[int | None, bool]:
-    """The program's exit code, or None if `run` left first; and whether it was told to end."""
+def _relay(channel: socket.socket, pid: int) -> tuple[int | None, set[int]]:
+    """The program's exit code, or None if `run` left first; and the bytes that `run` has sent."""
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.set_wakeup_fd(waker.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signalled = False
+    received: set[int] = set()
     while True:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             if child[0] == pid:
-                return os.waitstatus_to_exitcode(child[1]), signalled
+                return os.waitstatus_to_exitcode(child[1]), received
         ready, _, _ = select.select([channel, woken], [], [])
         if woken in ready:
             woken.recv(256)
         if channel in ready:
-            numbers = b""
-            with suppress(ConnectionResetError):
-                numbers = channel.recv(256)
-            if not numbers:
-                return None, signalled
+            if not (numbers := _receive(channel)):
+                return None, received
+            received.update(numbers)
             for number in numbers:
-                signalled = signalled or number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
                 with suppress(PermissionError):
-                    os.kill(pid, number)
+                    os.kill(pid, signal.SIGTERM if number == WIND_DOWN else number)
+
+
+def _receive(channel: socket.socket) -> bytes:
+    with suppress(ConnectionResetError):
+        return channel.recv(256)
+    return b""
+
+
+def _asks_to_end(numbers: Iterable[int]) -> bool:
+    return any(number in (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM) for number in numbers)
+
+
+def _run_is_ending(channel: socket.socket) -> bool:
+    if not select.select([channel], [], [], 0)[0]:
+        return False
+    numbers = _receive(channel)
+    return not numbers or _asks_to_end(numbers)
 
 
 if __name__ == "__main__":

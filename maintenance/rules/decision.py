@@ -191,7 +191,7 @@ class Calls:
 
     def touch(self, call: Call) -> None:
         """Have the queues of the call's leases settled before the decision ends."""
-        self._touched[call.id, call.job.id, call.lease_set] = call
+        self._touched[call.id, call.job.id, call.lease_set, call.shared] = call
 
     def reorder(self, call: Call, joined_at: float) -> None:
         """Move a call within its queues. That makes no room in a backlog, so none is read."""

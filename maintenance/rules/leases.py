@@ -17,11 +17,15 @@ class Shared(str):
         return Shared(super().format_map(values))
 
 
+class _NoName(str):
+    """The type of what `shared` was wrongly given. It is refused later, where its task is known."""
+
+    __slots__ = ()
+
+
 def shared(name: str) -> str:
     """In `lease`: hold it together with other shared holders, and never beside a plain one."""
-    if not isinstance(name, str):
-        raise TypeError(f"shared() takes one lease name, not {type(name).__name__}.")
-    return Shared(name)
+    return Shared(name) if isinstance(name, str) else _NoName(type(name).__name__)
 
 
 class Leases(NamedTuple):
@@ -32,23 +36,30 @@ class Leases(NamedTuple):
 def listed(leases: Any) -> tuple[str, ...]:
     """One name or several, as they were given."""
     if not isinstance(leases, list | tuple | set | frozenset):
-        return (checked_name(leases, "lease name"),)
+        return (_checked(leases),)
     if len(leases) > LEASES_PER_CALL:
         raise LimitError(
             f"The call asks for {len(leases):,} leases; the limit is {LEASES_PER_CALL} per call."
         )
     if not leases:
         raise ValueError("The list of leases is empty.")
-    return tuple(sorted(checked_name(name, "lease name") for name in leases))
+    return tuple(sorted(map(_checked, leases)))
+
+
+def _checked(name: object) -> str:
+    if isinstance(name, _NoName):
+        raise TypeError(f"shared() takes one lease name, not {name}.")
+    return checked_name(name, "shared lease name" if isinstance(name, Shared) else "lease name")
 
 
 def listed_once(leases: Any) -> tuple[str, ...]:
     """Lease names as the user wrote them, where a repeat is a mistake."""
     names = listed(leases)
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(
-            f"lease lists {str(repeated[0])!r} more than once, but a call takes each lease once."
-        )
+        name = str.__str__(repeated[0])
+        kinds = {isinstance(other, Shared) for other in repeated if other == name}
+        how = "both shared and plain" if len(kinds) > 1 else "more than once"
+        raise ValueError(f"lease lists {name!r} {how}, but a call takes each lease once.")
     return names
 
 

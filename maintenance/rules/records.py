@@ -42,6 +42,8 @@ class Result(StrEnum):
 RELEASED = "released by force"
 #: Why a call was dropped, or a hold lost, when its time ran out.
 EXPIRED = "expired"
+#: The error of a run that left because of `stay_in_window`.
+WINDOW_CLOSED = "window closed"
 #: Begins the error of a run that called `hold.fail`, or stored FAILURE itself.
 REPORTED = "reported: "
 

@@ -66,7 +66,7 @@ class Facts:
     streak: Streak | None = None
     waits: list[WaitingWork] = field(default_factory=list)
     holds: list[Call] = field(default_factory=list)
-    part_done: list[Call] = field(default_factory=list)  # parked calls that have reported progress
+    part_done: list[Call] = field(default_factory=list)  # parked calls that have begun their work
     job_states: list[JobState] = field(default_factory=list)
     schedules: list[Schedule] = field(default_factory=list)
     #: By name: `beat_schedule` entries that no beat has turned into a `PeriodicTask`.

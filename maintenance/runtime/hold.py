@@ -140,7 +140,7 @@ class Hold:
         with suppress(StoreUnavailableError):
             rivals = holds.rivals(self._call, slice_used=time.monotonic() >= self._slice_ends)
             if rivals.paused or rivals.window_opens_in or rivals.successor is not None:
-                raise StepAside(rivals.successor or "")
+                raise StepAside(rivals.successor or "", window_closed=bool(rivals.window_opens_in))
 
     def _defer_if_window_closed(self) -> None:
         """Code that cannot be parked has to leave instead, as it would for a `Defer` of its own."""

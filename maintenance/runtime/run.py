@@ -14,7 +14,7 @@ from maintenance.exceptions import Cancelled, Defer, LeaseLost, StepAside, Store
 from maintenance.rules.arrivals import Arrival, Started, Verdict
 from maintenance.rules.calls import Kind
 from maintenance.rules.endings import Ending
-from maintenance.rules.records import REPORTED, Block, Reason, Result
+from maintenance.rules.records import REPORTED, WINDOW_CLOSED, Block, Reason, Result
 from maintenance.rules.spec import Spec
 from maintenance.store import database, holds
 from maintenance.store.holds import Finished
@@ -37,9 +37,11 @@ def ending_of(error: BaseException | None) -> Ending:
     if error is None:
         return Ending(Result.SUCCEEDED)
     if isinstance(error, Defer):
-        return Ending(Result.DEFERRED, block=Block(error.reason), retry_after=error.retry_after)
+        note = WINDOW_CLOSED if error.reason == Reason.OUTSIDE_WINDOW else ""
+        return Ending(Result.DEFERRED, note, Block(error.reason), error.retry_after)
     if isinstance(error, StepAside):
-        return Ending(Result.YIELDED, block=Block(Reason.YIELDED, error.successor))
+        note = WINDOW_CLOSED if error.window_closed else ""
+        return Ending(Result.YIELDED, note, Block(Reason.YIELDED, error.successor))
     if isinstance(error, Cancelled) and not isinstance(error, Exception):
         return Ending(Result.REVOKED)
     if result := result_of(error):

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from math import inf
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
@@ -17,7 +19,7 @@ from maintenance.rules.calls import Call
 from maintenance.rules.digests import digest
 from maintenance.rules.jobs import Job, JobKind
 from maintenance.rules.queue import blocks, rank
-from maintenance.rules.records import Block, JobState, Pause, Scope
+from maintenance.rules.records import Block, JobState, Pause, Reason, Scope
 from maintenance.rules.schedules import Schedule
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Stage
@@ -28,6 +30,7 @@ from maintenance.values import first_line, iso, present
 from .lateness import add_due_times
 from .piled_ticks import add_splitting_headers
 from .progress import progress_json
+from .rates import RateUse, awaited_rate, rate_use
 
 _TASK_MODULES = "(task modules)"
 
@@ -132,11 +135,30 @@ class JobStatus(NamedTuple):
 class LeaseStatus:
     name: str
     slots: int
-    state: str  # held, expired, granted, paused or free
-    holders: list[Call]  # expired ones too
+    state: str  # one of `_LEASE_STATES`
+    holders: list[Call]  # oldest first; expired and shared ones too
     waiters: list[Call]  # the front of the queue, in the order they will go
     waiting: int  # every call that waits for it
     pauses: list[Pause]
+    rate: RateUse | None = None
+
+    @property
+    def plain_holders(self) -> list[Call]:
+        """Those that take a slot."""
+        return [call for call in self.holders if self.name not in call.shared]
+
+    @property
+    def shared_holders(self) -> list[Call]:
+        return [call for call in self.holders if self.name in call.shared]
+
+    def holders_against(self, *, shared: bool) -> list[Call]:
+        """Those that keep out a call that asks for the lease in this way."""
+        plain = self.plain_holders
+        return plain if shared or len(plain) >= self.slots else self.shared_holders
+
+    def first_holders(self, most: int, now: float) -> list[Call]:
+        """Where not all can be shown: the expired ones, and then the oldest."""
+        return sorted(self.holders, key=lambda call: not call.hold_expired(now))[:most]
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +198,7 @@ class Status:
         return {
             **present(now=iso(self.now), error=self.error or self.refusal),
             "tasks": [_task_json(task) for task in self.tasks],
-            "leases": [_lease_json(lease, now) for lease in self.leases],
+            "leases": [_lease_json(lease, self.blocks, now) for lease in self.leases],
         }
 
 
@@ -240,36 +262,39 @@ def _leases(
     for wait in (wait for facts in seen.facts.values() for wait in facts.waits):
         for lease in wait.lease_set:
             waiting[lease] += wait.calls
-    declared = (name for f in seen.facts.values() if f.spec.fixed for name in f.spec.leases)
-    paused = (pause.name for pause in pauses if pause.scope == Scope.LEASE)
 
-    def queue_order(call: Call) -> tuple[object, ...]:
+    def queue_order(lease: str, call: Call) -> tuple[object, ...]:
         """Granted calls go first, and calls that cannot start yet go last."""
         block = verdicts.get(call.id)
-        held_back = call.stage == Stage.LAPSED or bool(block and block.until)
+        in_line = block and block.reason == Reason.RATE_LIMITED and awaited_rate(call) == lease
+        held_back = call.stage == Stage.LAPSED or bool(block and block.until and not in_line)
         return call.stage != Stage.GRANTED, held_back, rank(call)
 
     leases = []
-    for name in {*claims, *waiting, *declared, *paused}:
+    for name, log in seen.leases.items():
         holders = [call for call in claims[name] if call.stage == Stage.RUNNING]
         holders.sort(key=lambda call: call.hold.fence)
-        waiters = sorted((c for c in claims[name] if c.stage != Stage.RUNNING), key=queue_order)
+        waiters = [call for call in claims[name] if call.stage != Stage.RUNNING]
+        waiters.sort(key=partial(queue_order, name))
         own = [p for p in pauses if p.scope != Scope.TASK and p.covers("", (name,))]
-        state = _lease_state(holders, waiters, own, seen.now)
+        rate = rate_use(name, log, waiters, seen.now)
+        state = lease_state(holders, waiters, own, rate, seen.now)
         count = max(waiting[name], len(waiters))
         leases.append(
-            LeaseStatus(name, config().slots_of(name), state, holders, waiters, count, own)
+            LeaseStatus(name, config().slots_of(name), state, holders, waiters, count, own, rate)
         )
     return sorted(leases, key=lambda lease: (_LEASE_STATES.index(lease.state), lease.name))
 
 
-_LEASE_STATES = ("expired", "held", "granted", "paused", "free")
+_LEASE_STATES = ("expired", "held", "granted", "paused", "throttled", "free")
 
 
-def _lease_state(holders: list[Call], waiters: list[Call], pauses: list[Pause], now: float) -> str:
+def lease_state(
+    holders: list[Call], waiters: list[Call], pauses: list[Pause], rate: RateUse | None, now: float
+) -> str:
     expired = any(holder.hold_expired(now) for holder in holders)
     granted = any(waiter.stage == Stage.GRANTED for waiter in waiters)
-    holds = (expired, holders, granted, pauses, True)
+    holds = (expired, holders, granted, pauses, rate and (rate.frees_at or rate.waiters), True)
     return next(state for state, true in zip(_LEASE_STATES, holds, strict=True) if true)
 
 
@@ -305,7 +330,9 @@ def _job_json(task: TaskStatus, finding: Finding) -> dict[str, Any]:
     )
 
 
-def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
+def _lease_json(
+    lease: LeaseStatus, verdicts: dict[str, Block | None], now: float
+) -> dict[str, Any]:
     holders = [
         present(
             task=call.task,
@@ -321,6 +348,7 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
             id=call.public_id,
             progress=progress_json(call),
             cancelled=bool(call.hold.cancelled) or None,
+            shared=lease.name in call.shared or None,
         )
         for call in lease.holders
     ]
@@ -331,6 +359,9 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
             stage=str(call.stage),
             deadline=iso(call.deadline),
             progress=progress_json(call),
+            shared=lease.name in call.shared or None,
+            yielded=bool(call.yielded) or None,
+            **_block_json(call, verdicts.get(call.id)),
         )
         for call in lease.waiters
     ]
@@ -338,8 +369,21 @@ def _lease_json(lease: LeaseStatus, now: float) -> dict[str, Any]:
         lease=lease.name,
         state=lease.state,
         slots=lease.slots,
+        rate=lease.rate and _rate_json(lease.rate),
+        shared_holders=len(lease.shared_holders) or None,
         holders=holders,
         waiters=waiters,
         waiting_calls=lease.waiting,
         paused_until=iso(max((pause.ends_at for pause in lease.pauses), default=None)),
     )
+
+
+def _block_json(call: Call, block: Block | None) -> dict[str, Any]:
+    if block is None:
+        return {}
+    until = None if block.until == inf else block.until
+    return present(reason=str(block.reason), rate_of=awaited_rate(call), not_before=iso(until))
+
+
+def _rate_json(use: RateUse) -> dict[str, Any]:
+    return present(**use.rate._asdict(), used=use.used, used_up_until=iso(use.frees_at))

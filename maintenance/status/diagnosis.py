@@ -1,8 +1,9 @@
 """Why a task is in its state, in the words that the alert, the admin and `why` all use."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from maintenance.conf import config
 from maintenance.rules.calls import Call
 from maintenance.rules.records import RELEASED, REPORTED, Pause, Reason, Result, Scope
 from maintenance.rules.stages import Stage
@@ -15,13 +16,13 @@ from .current import Status, TaskStatus
 from .next_steps import next_step
 from .progress import progress_sentences
 from .queues import places_of
+from .rates import describe_rate, describe_rate_wait
 from .situation import Situation, situation_of
 
 _MOST_LISTED = 3
 _MOST_JOBS = 10
 _REASONS: dict[str, str] = {
     Reason.NO_WORKER: "It was woken, but no worker has taken it from its queue.",
-    Reason.RATE_LIMITED: "Its wake awaits the task's rate_limit, or a worker on its queue.",
     Reason.UNDECODABLE: "Its parked call cannot be decoded: check accept_content.",
     Reason.UNKNOWN_TASK: "The worker that received its wake does not know this task.",
     Reason.YIELDED: "It stepped aside at a checkpoint and will resume from there.",
@@ -98,14 +99,27 @@ def describe_holder(lease: str, holder: Call, now: float) -> str:
     if holder.hold_expired(now):
         return f"The hold of `{lease}` by {where} expired {duration(now - held_until)} ago."
     held_for = now - holder.hold.started_at
+    held = "held shared" if lease in holder.shared else "held"
     parts = [
-        f"`{lease}` is held by {where} for {duration(held_for)}",
+        f"`{lease}` is {held} by {where} for {duration(held_for)}",
         f"heartbeat {duration(now - heartbeat_at(holder))} ago",
         f"no checkpoint for {duration(now - holder.hold.checkpoint_at)}"
         if holder.hold.checkpoint_at
         else "",
     ]
     return ", ".join(filter(None, parts)) + "."
+
+
+def describe_holders(held: Iterable[tuple[str, Call]], now: float, most: int) -> Iterator[str]:
+    """Plain holds first, and of each kind the expired ones. One sentence counts the rest."""
+    ordered = sorted(held, key=lambda h: (h[0] in h[1].shared, not h[1].hold_expired(now)))
+    yield from (describe_holder(lease, holder, now) for lease, holder in ordered[:most])
+    if rest := ordered[most:]:
+        kind = "shared hold" if all(lease in call.shared for lease, call in rest) else "hold"
+        names = list(dict.fromkeys(f"`{lease}`" for lease, _ in rest))
+        others = " and others" if names[_MOST_LISTED:] else ""
+        listed = ", ".join(names[:_MOST_LISTED])
+        yield f"And {plural(len(rest), f'more {kind}')} of {listed}{others}."
 
 
 def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
@@ -133,7 +147,8 @@ def _details(status: Status, task: TaskStatus, now: float) -> Iterator[str]:
 
     at = situation_of(status, task)
     yield from (describe_pause(pause, now) for pause in at.pauses[:_MOST_LISTED])
-    yield from (describe_holder(name, holder, now) for name, holder in at.holders[:_MOST_LISTED])
+    own_first = sorted(at.holders, key=lambda held: held[1].job.id != job.id)
+    yield from describe_holders(own_first, now, _MOST_LISTED)
     yield from _watched_runs(task, now) if facts.spec.watched else ()
     yield from islice(progress_sentences(facts, now), _MOST_LISTED)
     if at.waits:
@@ -169,6 +184,7 @@ def _why_it_waits(status: Status, at: Situation, now: float) -> Iterator[str]:
     if window and not window.is_open(now):
         yield f"Its window opens in {duration(window.next_change(now) - now)}."
     yield from _reason(at, now)
+    yield from _rates(at, now)
 
     calls = sum(wait.calls for wait in at.waits)
     if expired := sum(wait.expired_ticks for wait in at.waits):
@@ -208,12 +224,24 @@ def _reason(at: Situation, now: float) -> Iterator[str]:
     if restored := at.task.facts.restored:
         calls = plural(restored, "call")
         yield f"{calls} came back with a restored backup, and may have run since."
+    elif at.awaits_rate_limit:
+        yield "Its wake awaits the task's rate_limit, or a worker on its queue."
     elif at.reason in _REASONS:
         yield _REASONS[at.reason]
     elif at.deferred_itself:
         yield f"It deferred itself: {at.reason}."
         if retry_at := min((w.asleep_until for w in at.waits if w.asleep_until), default=None):
             yield f"It tries again in {duration(retry_at - now)}, at {local(retry_at)}."
+
+
+def _rates(at: Situation, now: float) -> Iterator[str]:
+    if call := at.throttled:
+        whose = "It" if call.job.id == at.job.id else "A call of its task that is ahead of it"
+        yield f"{whose} {describe_rate_wait(call, now)}."
+    uses = {lease.name: lease.rate.used for lease in at.leases if lease.rate}
+    rates = [(name, rate) for name in at.lease_set if (rate := config().rate_of(name))]
+    for name, rate in rates[:_MOST_LISTED]:
+        yield describe_rate(name, rate, uses.get(name))
 
 
 def _failure(finding: Finding, age: str, limit: str) -> str:

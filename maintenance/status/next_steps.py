@@ -12,7 +12,11 @@ from maintenance.wording import printable, shell_word
 
 from .current import Status, TaskStatus
 from .queues import places_of
+from .rates import awaited_rate
 from .situation import Situation, situation_of
+
+#: A live sweeper serves a timer well within this.
+_SWEEP_OVERDUE_SECONDS = 15
 
 
 def next_step(status: Status, task: TaskStatus) -> list[str]:
@@ -47,6 +51,8 @@ def _step(status: Status, at: Situation) -> str:
         case State.FAILING if not (own := [held for held in own if held[1].hold_expired(now)]):
             log = "its output" if task.facts.spec.app is None else "the worker's log"
             return f"find the cause in {log}, fix it and run the job again. {_to_clear(at)}"
+        case State.STALLED:
+            own.sort(key=lambda held: held[1].hold.checkpoint_at or held[1].hold.started_at)
     if runs := [call for call in task.facts.holds if call.job.id == at.job.id and not call.leases]:
         hold = min(runs, key=lambda call: call.hold.started_at).hold
         return f"look at its run, pid {hold.pid} on {shell_word(hold.host)}. If it is hung, stop it"
@@ -90,9 +96,12 @@ def _for_wait(status: Status, at: Situation) -> str:
 
 def _for_ready_call(status: Status, at: Situation) -> str:
     name, now = at.task.name, status.now or 0
-    if at.reason not in (Reason.NO_WORKER, Reason.RATE_LIMITED):
-        if full := [lease for lease in at.leases if len(lease.holders) >= lease.slots]:
-            return _for_holder(full[0].name, full[0].holders[0], now)
+    if call := at.throttled:
+        return _for_rate(call, now)
+    if not (at.reason == Reason.NO_WORKER or at.awaits_rate_limit):
+        for lease in at.leases:
+            if holders := at.holders_in_the_way(lease):
+                return _for_holder(lease.name, holders[0], now)
         if ahead := [task for place in places_of(status, name, at.leases) for task in place.ahead]:
             pause = command("pause --for 1h --reason 'let a starved task run'", task=ahead[0])
             return f"hold back the task that is ahead of it: {pause}"
@@ -102,16 +111,25 @@ def _for_ready_call(status: Status, at: Situation) -> str:
     return f"check that the process that waits is alive, then run {command('sweep')}"
 
 
+def _for_rate(call: Call, now: float) -> str:
+    if now - (call.due_at or now) > _SWEEP_OVERDUE_SECONDS:
+        return f"start a worker, or run {command('sweep')}: nobody has served its rate's queue"
+    return f"send fewer calls on `{awaited_rate(call)}`, or raise its rate in RATES and deploy"
+
+
 def _for_holder(lease: str, holder: Call, now: float) -> str:
     process = f"pid {holder.hold.pid} on {shell_word(holder.hold.host)}"
     if holder.hold_expired(now):
         return f"check that {process} has ended, then start a worker or run {command('sweep')}"
     release = command(f"release --fence {holder.hold.fence}", lease)
     stop = f" To stop it at its next checkpoint: {command('cancel', holder.public_id)}."
+    who, remedy = "holder", "free the lease"
+    if lease in holder.shared:
+        who, remedy = "shared holder", "end that hold"
     return (
-        f"look at the holder, {process}, id {shell_word(holder.public_id)}."
+        f"look at the {who}, {process}, id {shell_word(holder.public_id)}."
         f"{'' if obstacle_to_cancelling(holder, now) else stop}"
-        f" If it is hung, free the lease by force: {release}"
+        f" If it is hung, {remedy} by force: {release}"
     )
 
 

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from maintenance.exceptions import OperationError
 from maintenance.rules.calls import Call
+from maintenance.rules.records import Reason
 from maintenance.rules.stages import Asleep, Stage
 from maintenance.store import calls
 
 from .current import TaskStatus
 from .names import find_jobs
+from .rates import describe_rate_wait
 
 _STAGES = {
     Stage.READY: "next in line",
-    Stage.THROTTLED: "waits for a rate",
     Stage.BACKLOG: "behind other jobs",
     Stage.BEHIND: "behind its own job",
     Stage.GRANTED: "woken",
@@ -46,10 +47,12 @@ class ParkedCalls:
         return calls.parked(self.task, self.job_ids, start, part.stop - start)
 
 
-def describe_stage(call: Call) -> str:
+def describe_stage(call: Call, now: float) -> str:
     if isinstance(call.state, Asleep):
+        if call.state.reason == Reason.RATE_LIMITED:
+            return "asleep: it awaits the task's rate_limit"
         return f"asleep: {call.state.reason}"
-    return _STAGES.get(call.stage, call.stage)
+    return describe_rate_wait(call, now) or _STAGES.get(call.stage, call.stage)
 
 
 def find_calls(wanted: str) -> list[Call]:

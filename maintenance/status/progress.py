@@ -6,6 +6,7 @@ from typing import Any
 from maintenance.rules.calls import Call
 from maintenance.rules.stages import Running
 from maintenance.rules.states import Facts
+from maintenance.rules.window import window_from
 from maintenance.values import utc
 from maintenance.wording import duration
 
@@ -29,6 +30,13 @@ def describe_progress(call: Call, now: float) -> str:
             parts.append(f"was expected to end {duration(now - end)} ago")
     if isinstance(call.state, Running) and call.state.cancelled:
         parts.append("cancelled: it stops at its next checkpoint")
+    elif (window := window_from(call.options.window)) and not window.is_open(now):
+        if isinstance(call.state, Running):
+            if call.options.stay_in_window:
+                parts.append("its window has closed, so it is due to stop")
+        elif call.yielded:
+            opens_in = duration(window.next_change(now) - now)
+            parts.append(f"it resumes from its checkpoint in the next window, in {opens_in}")
     return ", ".join(parts)
 
 

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+from maintenance.conf import config
 from maintenance.rules.calls import Call
 from maintenance.rules.jobs import Job
 from maintenance.rules.records import Pause, Reason
 from maintenance.rules.states import Finding, WaitingWork, waits_of
 
 from .current import LeaseStatus, Status, TaskStatus
+from .rates import awaited_rate
 
 
 class Situation(NamedTuple):
@@ -18,10 +20,37 @@ class Situation(NamedTuple):
     reason: str  # why they wait, if that is known
     pauses: list[Pause]
     leases: list[LeaseStatus]
+    lease_set: tuple[str, ...]
 
     @property
     def holders(self) -> list[tuple[str, Call]]:
         return [(lease.name, holder) for lease in self.leases for holder in lease.holders]
+
+    @property
+    def waiters(self) -> list[Call]:
+        """The job's calls at the front of these queues, or else those of its task's other jobs."""
+        calls = [c for lease in self.leases for c in lease.waiters if c.task == self.task.name]
+        return [call for call in calls if call.job.id == self.job.id] or calls
+
+    @property
+    def throttled(self) -> Call | None:
+        """The first of those calls to wait for a rate in `RATES`."""
+        return next(filter(awaited_rate, self.waiters), None)
+
+    @property
+    def awaits_rate_limit(self) -> bool:
+        """Whether it is Celery's `rate_limit` that holds it back. `RATES` gives the same reason."""
+        if self.reason != Reason.RATE_LIMITED or self.throttled:
+            return False
+        return (
+            not any(map(config().rate_of, self.lease_set))
+            or any(wait.reason == Reason.RATE_LIMITED for wait in self.waits)
+            or any(call.wake.rate_gap_seconds for call in self.waiters)
+        )
+
+    def holders_in_the_way(self, lease: LeaseStatus) -> list[Call]:
+        asker = next(iter(self.waiters), self.task.facts.spec)
+        return lease.holders_against(shared=lease.name in asker.shared)
 
     @property
     def deferred_itself(self) -> bool:
@@ -48,4 +77,5 @@ def situation_of(status: Status, task: TaskStatus) -> Situation:
         reason,
         status.pauses_of(task, lease_set),
         [lease for lease in status.leases if lease.name in lease_set],
+        lease_set,
     )

@@ -16,8 +16,9 @@ from maintenance.wording import duration, plural
 from . import alerts, database, restores, schedule_rows, sweeping
 from .auditing import Action, Operator, audited
 from .locks import Reach
-from .rows import JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
-from .session import Session
+from .reading import CLAIMED_CALLS
+from .rows import CALL_COLUMNS, JOB_STATE_COLUMNS, UNSTARTED_STAGES, job_state_from
+from .session import Session, Statement
 from .sweeping import BATCH, in_batches
 from .transactions import Transaction, decide
 
@@ -122,8 +123,11 @@ def release(lease: str, fence: int, by: Operator) -> Call | None:
     """End the hold with this fence. Returns None if the lease has no such holder any more."""
 
     def change(tx: Transaction) -> tuple[Call | None, str | None]:
-        for call in tx.decision.calls.claiming(lease):
-            if call.stage == Stage.RUNNING and call.hold.fence == fence:
+        # By its fence, since a decision reads few of a lease's shared holders.
+        sql = f"SELECT {CALL_COLUMNS} FROM {CLAIMED_CALLS} WHERE q.lease = %s AND c.fence = %s"
+        tx.decision.calls.load([lease])
+        for call in tx.decision.calls.adopt(tx.reader.matching(Statement(sql, (lease, fence)))):
+            if call.stage == Stage.RUNNING:
                 held = call.copy()
                 endings.lose(tx.decision, call, RELEASED)
                 return held, f"hold {fence} of {held.task} on {held.hold.host}"

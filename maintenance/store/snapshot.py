@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from maintenance.conf import config
+from maintenance.conf import config, is_pattern
 from maintenance.rules.calls import Call
 from maintenance.rules.jobs import Job
 from maintenance.rules.options import options_from
-from maintenance.rules.records import Pause, Reason, Result
+from maintenance.rules.rates import StartLog
+from maintenance.rules.records import Pause, Reason, Result, Scope
 from maintenance.rules.spec import Spec
 from maintenance.rules.stages import CLAIMING, Stage
 from maintenance.rules.states import Facts, WaitingWork
 
 from . import database, restores, write_access
-from .reading import extend_by_heartbeat
+from .reading import extend_by_heartbeat, glance
 from .registry import spec_from
 from .rows import (
     CALL_COLUMNS,
@@ -24,9 +25,12 @@ from .rows import (
     call_from,
     job_state_from,
     names_from,
+    start_log_from,
     streak_from,
 )
 from .session import Session, marks
+
+_LOGS_PER_QUERY = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +40,17 @@ class Snapshot:
     claims: list[Call]
     pauses: list[Pause]  # those in force, and those that any present wait has lived through
     refusal: str  # why the database would refuse writes
+    leases: dict[str, StartLog]  # every lease that is declared, in use or paused
 
 
 def read(known: Iterable[Spec]) -> Snapshot:
     """`known` are the tasks in this process's code, whose options win over the stored ones."""
     specs = {spec.name: spec for spec in known}
     return database.status.run(lambda session: _read(session, specs))
+
+
+def start_log(lease: str) -> StartLog:
+    return database.status.run(lambda session: glance(session).start_log(lease))
 
 
 def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
@@ -100,14 +109,32 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
         of(job_state.task).job_states.append(job_state)
         oldest = min(oldest, job_state.refused_since or now)
 
-    pauses = session.select(
+    rows = session.select(
         "SELECT scope, name, starts_at, ends_at, reason, actor, token FROM maintenance_pause "
         "WHERE ends_at > %s ORDER BY starts_at",
         oldest,
     )
-    return Snapshot(
-        now, facts, claims, [Pause(*row) for row in pauses], write_access.refusal(session)
-    )
+    pauses = [Pause(*row) for row in rows]
+    names = {
+        *(lease for call in claims for lease in call.leases),
+        *(lease for f in facts.values() for wait in f.waits for lease in wait.lease_set),
+        *(lease for f in facts.values() if f.spec.fixed for lease in f.spec.leases),
+        *(pause.name for pause in pauses if pause.scope == Scope.LEASE and pause.ends_at > now),
+        *(name for name, rate in config().rates.items() if rate and not is_pattern(name)),
+    }
+    refusal = write_access.refusal(session)
+    return Snapshot(now, facts, claims, pauses, refusal, _start_logs(session, names))
+
+
+def _start_logs(session: Session, leases: set[str]) -> dict[str, StartLog]:
+    logs = dict.fromkeys(leases, StartLog())
+    rated = list(filter(config().rate_of, leases)) if config().rates else []
+    sql = "SELECT lease, entries, matters_until FROM maintenance_startlog WHERE lease IN"
+    for first in range(0, len(rated), _LOGS_PER_QUERY):
+        some = rated[first : first + _LOGS_PER_QUERY]
+        for row in session.select(f"{sql} ({marks(some)})", *some):
+            logs[row[0]] = start_log_from(row[1:])
+    return logs
 
 
 def _read_calls(
@@ -125,7 +152,7 @@ def _read_calls(
             if call.hold_expired(session.now()) and (restored or call.hold.from_backup):
                 continue
             of(call.task).holds.append(call)
-        elif call.progress:
+        elif call.progress or call.yielded:
             of(call.task).part_done.append(call)
         if call.stage in CLAIMING:
             claims.append(call)

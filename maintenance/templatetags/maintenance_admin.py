@@ -20,6 +20,7 @@ from maintenance.status import diagnosis
 from maintenance.status.bad_jobs import BadJob
 from maintenance.status.current import TaskStatus
 from maintenance.status.progress import describe_progress
+from maintenance.status.rates import awaited_rate
 from maintenance.times import exact_time, relative
 from maintenance.values import utc
 
@@ -29,6 +30,7 @@ register.filter(diagnosis.heartbeat_at)
 register.filter(wording.label)
 register.filter(wording.plural)
 register.filter(wording.printable)
+register.filter(awaited_rate)
 register.filter("progress", describe_progress)
 register.filter("has_expired", Call.hold_expired)
 

@@ -6,9 +6,10 @@ from celery import Celery
 from django.core.checks import run_checks
 from django.db import connection
 
-from maintenance import LeasedTask, checks
+from maintenance import LeasedTask, checks, shared
 from maintenance.celery import apps as celery_apps
 from maintenance.checks import check_project
+from maintenance.conf import config
 from tests.harness.environment import REPOSITORY
 
 from .watched import SECRET
@@ -57,6 +58,8 @@ def test_a_sound_project_has_nothing_to_report(app, settings):
         ([], "must be a dict"),
         ({"MAX_WIAT": 1}, "Did you mean 'MAX_WAIT'?"),
         ({"SLOTS": {"io": 0}}, "1 or more"),
+        ({"RATES": "20/s"}, "a dict of lease names and rates"),
+        ({"TASKS": {"backup": {"lease": shared(["a"])}}}, "backup: shared() takes one lease name"),
         ({"DATABASE": "other"}, "not a known database alias"),
         ({"TASKS": {"backup": {"max_wait": "1h"}}}, "backup: max_wait must be"),
         ({"NOTIFY": SECRET}, "an Apprise URL"),
@@ -70,12 +73,74 @@ def test_a_wrong_setting(settings, setting, says):
 
 @pytest.mark.parametrize(
     ("options", "says"),
-    [({"max_wait": 0}, "max_wait must be"), ({"lease": "t-{tennant}"}, "{tennant}")],
+    [
+        ({"max_wait": 0}, "max_wait must be"),
+        ({"lease": "t-{tennant}"}, "{tennant}"),
+        ({"lease": shared("t-{tennant}")}, "{tennant}"),
+        ({"lease": shared("")}, "Task backup: A shared lease name cannot be blank."),
+        ({"lease": shared(["a"])}, "Task backup: shared() takes one lease name, not list."),
+        ({"lease": ["a", shared(None)]}, "shared() takes one lease name, not NoneType."),
+        ({"lease": [shared("db"), "db"]}, "lease lists 'db' both shared and plain"),
+        ({"lease": [shared("db"), shared("db")]}, "lease lists 'db' more than once"),
+        ({"stay_in_window": True}, "Task backup: stay_in_window needs a window."),
+        ({"stay_in_window": "yes"}, "stay_in_window must be True or False, not 'yes'."),
+    ],
 )
 def test_wrong_task_options(app, options, says):
     add_task(app, **options)
     app.conf.beat_schedule = {"nightly": {"task": "backup", "schedule": 60}}
     assert says in only("E002")
+
+
+@pytest.mark.parametrize(
+    ("typed", "rate"),
+    [
+        ("20/s", (20, 1)),
+        (20, (20, 1)),
+        ("20", (20, 1)),
+        ("100/m", (100, 60)),
+        ("100/MIN", (100, 60)),
+        (" 20 / Second", (20, 1)),
+        ("1000 per hour ", (1000, 3600)),
+        ("500/15m", (500, 900)),
+        ("5/day", (5, 86400)),
+        ("2.5/s", (2, 1)),
+        (0.5, (1, 2)),
+        (None, None),
+    ],
+)
+def test_a_rate_as_people_type_it(settings, typed, rate):
+    settings.MAINTENANCE = {"RATES": {"api": typed}}
+    assert (found(), config().rate_of("api")) == ([], rate)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "100/M",
+        "0/s",
+        0,
+        "-1/s",
+        True,
+        float("nan"),
+        float("inf"),
+        "",
+        "20/",
+        "20/0s",
+        "5/month",
+        [20],
+    ],
+)
+def test_a_wrong_rate(settings, typed):
+    settings.MAINTENANCE = {"RATES": {"api": typed}}
+    assert f"MAINTENANCE['RATES']: 'api': {typed!r} " in only("E001")
+
+
+@pytest.mark.parametrize("typed", ["github-apii", "GitHub-API", "github-api "])
+def test_a_misspelt_name_in_rates(app, settings, typed):
+    add_task(app, lease=shared("github-api"))
+    settings.MAINTENANCE = {"RATES": {typed: "1/s", "deploy": 1, "github-ap?": 1}}
+    assert f"{typed!r}, which no task declares. Did you mean 'github-api'?" in only("W006")
 
 
 def test_an_unsupported_database(monkeypatch):

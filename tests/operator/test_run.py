@@ -4,6 +4,8 @@ import sys
 import psutil
 import pytest
 
+from .command_tools import maintenance
+
 RUN = ["-m", "django", "maintenance", "run", "--lease", "heavy"]
 # Both ignore SIGTERM, and the child leaves the process group.
 STUBBORN = """
@@ -78,6 +80,42 @@ def test_a_command_re_enters_the_hold_only_while_it_lasts(new_site):
     start(site, "holder").wait_for_log("ready")
     late = site.spawn("late", inner[1:], env={"MAINTENANCE_HOLD": outer.log.strip()})
     assert late.wait() == 75
+
+
+def test_shared_programs_run_together_and_cannot_take_the_plain_lease_within(new_site):
+    site, sharing = new_site(), [*RUN[:-2], "--shared", "heavy"]
+    reader = site.spawn("reader", [*sharing, "--", "sh", "-c", "echo ready; exec sleep 170"])
+    reader.wait_for_log("ready")
+    inner = [sys.executable, *RUN, "--wait", "5m", "--", "true"]
+    upgrade = site.spawn("upgrade", [*sharing, "--", *inner])
+    assert upgrade.wait() == 125
+    assert "cannot take 'heavy' inside a hold that shares it" in upgrade.log
+    dump = start(site, "dump", "--wait", "5m", program=["true"])
+    dump.wait_for_log("`heavy` is held shared by run:sh")
+    reader.stop()
+    assert dump.wait() == 0
+
+
+def test_a_rate_counts_a_program_once_with_the_commands_within_it(new_site):
+    site = new_site(settings={"MAINTENANCE": {"RATES": {"heavy": "1/h"}}})
+    assert start(site, "outer", program=[sys.executable, *RUN, "--", "true"]).wait() == 0
+    late = start(site, "late", "--wait", "0.1")
+    assert late.wait() == 75
+    assert "RATES allows `heavy` 1 start per hour, with 1 used." in late.log
+
+
+@pytest.mark.parametrize(
+    ("leases", "says"),
+    [
+        ([], "Give either --no-lease, or leases"),
+        (["--shared", "db", "--no-lease"], "Give either --no-lease, or leases"),
+        (["--lease", "db", "--shared", "db"], "lease lists 'db' both shared and plain"),
+        (["--shared", " "], "A shared lease name cannot be blank."),
+    ],
+)
+def test_wrong_leases_are_named(stage, leases, says):
+    done = maintenance("run", *leases, "--", "true")
+    assert (done.code, says in done.error) == (125, True)
 
 
 # Runs its arguments on a terminal, and types Ctrl-C there once they are ready.
