@@ -24,7 +24,7 @@ class LeaseLost(BaseException):
 
 
 class Deferred(Exception):
-    """A direct call, an eager call or a `hold()` could not get its turn, and did not run."""
+    """A direct call, an eager call or a `hold()` got no turn, or left as its window closed."""
 
     def __init__(self, outcome: DeferralOutcome) -> None:
         super().__init__(outcome)

@@ -104,7 +104,7 @@ def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
         )
         for row in timeline.rows
     ]
-    held = sum(row.held for row in timeline.rows)
+    busy = timeline.busy or sum(row.held for row in timeline.rows) / slots
     return Chart(
         rows,
         _svg(_pause_bar(scale, pause) for pause in timeline.pauses),
@@ -113,7 +113,7 @@ def draw(timeline: Timeline, period: Period, slots: int) -> Chart:
         timezone.get_current_timezone_name(),
         timeline.unnamed,
         sum(row.runs for row in timeline.rows),
-        f"{held / (max(timeline.on_record, 1e-6) * slots):.0%}",
+        f"{busy / max(timeline.on_record, 1e-6):.0%}",
         future and _horizon(scale, future, timeline.end),
     )
 

@@ -9,8 +9,33 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "run",
             models.Index(
-                fields=["task", "ended_at", "result", "first", "started_at", "lease", "job_name"],
+                fields=[
+                    "task",
+                    "ended_at",
+                    "result",
+                    "first",
+                    "started_at",
+                    "lease",
+                    "job_name",
+                    "shared",
+                ],
                 name="maintenance_run_task",
+            ),
+        ),
+        migrations.RemoveIndex("run", "maintenance_run_lease"),
+        migrations.AddIndex(
+            "run",
+            models.Index(
+                fields=[
+                    "lease",
+                    "ended_at",
+                    "task",
+                    "started_at",
+                    "waiting_since",
+                    "result",
+                    "shared",
+                ],
+                name="maintenance_run_lease",
             ),
         ),
     )

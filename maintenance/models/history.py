@@ -32,12 +32,29 @@ class Run(Table):
         indexes = (
             # With everything that the report reads, so that it never visits the rows.
             models.Index(
-                fields=["task", "ended_at", "result", "first", "started_at", "lease", "job_name"],
+                fields=[
+                    "task",
+                    "ended_at",
+                    "result",
+                    "first",
+                    "started_at",
+                    "lease",
+                    "job_name",
+                    "shared",
+                ],
                 name="maintenance_run_task",
             ),
             # Likewise for a timeline.
             models.Index(
-                fields=["lease", "ended_at", "task", "started_at", "waiting_since", "result"],
+                fields=[
+                    "lease",
+                    "ended_at",
+                    "task",
+                    "started_at",
+                    "waiting_since",
+                    "result",
+                    "shared",
+                ],
                 name="maintenance_run_lease",
             ),
             models.Index(fields=["ended_at"], name="maintenance_run_ended"),

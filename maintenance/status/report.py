@@ -14,6 +14,7 @@ from maintenance.rules.states import Facts, waits_of
 from maintenance.values import utc
 
 from . import history
+from .busy_time import busy_seconds
 from .current import Status
 from .history import StreakSummary
 from .run_totals import LeaseTotal, OtherEndings, Successes, read_run_totals
@@ -136,7 +137,9 @@ def compile_report(status: Status, since: float, until: float) -> Report:
         for name, tally in tallies.items()
     ]
     on_record = until - max(since, history.records_begin(status, now))
-    leases = _lease_figures([*totals.leases, *_present_holds(status, since, until)], on_record)
+    held = [*totals.leases, *_present_holds(status, since, until)]
+    busy = busy_seconds({total.lease for total in held if total.shared}, since, min(until, now))
+    leases = _lease_figures(held, busy, on_record)
     actions = [ActionRecord(*row) for row in history.actions(since, until)]
     jobs = _job_figures(facts, totals.others)
     return Report(since, until, sorted(tasks, key=_worst_first), jobs, leases, actions)
@@ -169,7 +172,7 @@ def _present_holds(status: Status, since: float, until: float) -> Iterator[Lease
     for lease in status.leases:
         for holder in lease.holders:
             if (seconds := seconds_in_range(holder)) > 0:
-                yield LeaseTotal(lease.name, 1, seconds)
+                yield LeaseTotal(lease.name, 1, seconds, lease.name in holder.shared)
 
 
 def _longest_gap(
@@ -213,14 +216,23 @@ def _task_figures(
     )
 
 
-def _lease_figures(totals: list[LeaseTotal], length: float) -> list[LeaseFigures]:
+def _lease_figures(
+    totals: list[LeaseTotal], busy: dict[str, float], length: float
+) -> list[LeaseFigures]:
+    """`busy` has the leases with shared holds."""
     holds, held_for = Counter[str](), defaultdict[str, float](float)
     for total in totals:
         if total.lease:  # a run within another's hold took none
             holds[total.lease] += total.holds
             held_for[total.lease] += total.seconds
     rows = [
-        LeaseFigures(lease, slots, holds[lease], seconds, seconds / (max(length, 1e-6) * slots))
+        LeaseFigures(
+            lease,
+            slots,
+            holds[lease],
+            seconds,
+            busy.get(lease, seconds / slots) / max(length, 1e-6),
+        )
         for lease, seconds in held_for.items()
         for slots in [config().slots_of(lease)]
     ]

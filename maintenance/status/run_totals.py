@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from operator import sub
 from typing import Any, NamedTuple
 
-from django.db.models import Count, Max, Min, OuterRef, QuerySet, Subquery, Sum
+from django.db.models import Count, Max, Min, OuterRef, Q, QuerySet, Subquery, Sum
 from django.db.models.functions import Greatest, Least
 
 from maintenance.models import Run, Task
@@ -29,6 +29,7 @@ class LeaseTotal(NamedTuple):
     lease: str  # empty for runs that took none
     holds: int  # that touch the range
     seconds: float  # held within the range
+    shared: int  # how many of the holds were
 
 
 class Successes(NamedTuple):
@@ -85,13 +86,14 @@ def _add_leases(
     held = {
         "holds": Count("*"),
         "seconds": Sum(Least("ended_at", float(until)) - Greatest("started_at", float(since))),
+        "sharing": Count("task", filter=Q(shared=True)),
     }
     by_task = runs.filter(task__in=tasks).values_list("task").annotate(Min("lease"), Max("lease"))
     rows, with_several = {}, []
-    for task, lease, last_lease, holds, seconds in by_task.annotate(**held):
+    for task, lease, last_lease, holds, *sums in by_task.annotate(**held):
         rows[task] = holds
         if lease == last_lease:
-            totals.leases.append(LeaseTotal(lease, holds, seconds))
+            totals.leases.append(LeaseTotal(lease, holds, *sums))
         else:
             with_several.append(task)
     by_lease = runs.filter(task__in=with_several).values_list("lease").annotate(**held)

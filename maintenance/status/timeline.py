@@ -18,6 +18,7 @@ from maintenance.conf import config
 from maintenance.rules.records import Pause, Result, Scope
 from maintenance.rules.states import State
 
+from .busy_time import busy_seconds
 from .current import Status
 from .history import records_begin
 
@@ -91,11 +92,12 @@ class Timeline(NamedTuple):
     unnamed: int  # how many tasks share the row `OTHERS`
     pauses: list[Pause]
     on_record: float  # seconds: less than its length on a site that is younger
+    busy: float | None = None  # seconds in use, if shared holds make that less than the rows' sum
     future: Future | None = None  # it goes on from `end`
 
 
 def read_timeline(status: Status, lease: str, length: float) -> Timeline:
-    """The last `length` seconds of a lease, in five queries."""
+    """The last `length` seconds of a lease, in five queries, and one more if it was shared."""
     assert status.now is not None
     start, bucket = status.now - length, length / BUCKETS
     limits = defaultdict[str, float](lambda: config().defaults.max_wait)
@@ -106,8 +108,11 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
     rows = _Rows()
     _add_present(rows, status, lease, start, status.now)
     _add_past_streaks(rows, lease, start)
-    for task, count, failures, held, longest_wait in _totals(runs.values("task"), "task", start):
-        row = rows[task]
+    shared = any(known.shared_holders for known in status.leases if known.name == lease)
+    for task, count, failures, held, longest_wait, sharing in _totals(
+        runs.values("task"), "task", start, sharing=Count("task", filter=Q(shared=True))
+    ):
+        row, shared = rows[task], shared or sharing > 0
         row.runs, row.failures, row.held = row.runs + count, failures, row.held + held
         row.note_wait(longest_wait or 0, limits[task])
 
@@ -122,7 +127,8 @@ def read_timeline(status: Status, lease: str, length: float) -> Timeline:
         row.waits = list(_joined_waits(row.waits, bucket))
     on_record = status.now - max(start, records_begin(status, status.now))
     pauses = _pauses(lease, start)
-    return Timeline(start, status.now, list(named.values()), len(rest), pauses, on_record)
+    busy = busy_seconds([lease], start, status.now).get(lease) if shared else None
+    return Timeline(start, status.now, list(named.values()), len(rest), pauses, on_record, busy)
 
 
 def continued(timeline: Timeline, future: Future) -> Timeline:

@@ -11,8 +11,9 @@ import pytest
 from django.contrib.auth.models import Group
 from django.utils import timezone
 
-from maintenance import Deferred
+from maintenance import Deferred, shared
 from maintenance.celery.discovery import guarded_in
+from maintenance.conf import config
 from maintenance.operations import actions
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
@@ -119,6 +120,25 @@ def test_slots_and_lists(stage, example):
     assert [result.state for result in waiting] == ["SUCCESS"] * 2
 
 
+def test_many_at_once(stage, example):
+    example.run("Many at once, or one alone")
+    with busy(shared("db")):
+        tasks = (example.send_invoices, example.consistent_dump, example.send_invoices)
+        results = [stage.call(task) for task in tasks]
+        assert [result.state for result in results] == ["SUCCESS", "DEFERRED", "DEFERRED"]
+    stage.work()
+    assert (example.send_digest.call_count, example.dump_database.call_count) == (2, 1)
+
+
+def test_a_rate(stage, example):
+    example.run("Limit a rate across workers")
+    results = [stage.call(example.push_contacts, tenant) for tenant in range(21)]
+    assert (example.sync.call_count, results[-1].info["reason"]) == (20, "rate-limited")
+    stage.pass_time(901)
+    stage.work()
+    assert results[-1].state == "SUCCESS"
+
+
 def test_jobs(stage, example):
     example.run("Many jobs under one task name").render.side_effect = lambda name: name != "sales"
     for report in ("sales", "stock"):
@@ -145,6 +165,20 @@ def test_a_window(stage, example):
     stage.pass_time(1801)
     stage.work()
     example.rebuild_index.assert_called_once()
+
+
+def test_staying_in_a_window(stage, example, settings):
+    example.run("Stop at dawn, and go on the next night")
+    settings.MAINTENANCE = {"LEASE_TTL": 10**5}
+    tenants = [Group.objects.create(name=name) for name in "ab"]
+    go_to(stage, "2031-01-01T04:30Z")
+    example.archive.side_effect = lambda _: stage.pass_time(3600, sweep=False)
+    result = stage.call(example.compact_tenants)
+    assert (example.archive.call_count, result.state) == (1, "DEFERRED")
+    go_to(stage, "2031-01-01T22:01Z")
+    stage.work()
+    assert [call.args[0] for call in example.archive.mock_calls] == tenants
+    assert result.state == "SUCCESS"
 
 
 def test_two_beats_and_merging(stage, example):
@@ -205,6 +239,43 @@ def test_a_forecast(stage, example, monkeypatch):
     shown = done.out.partition("\n\n")[2]
     assert done.code == 2
     assert f"```text\n{shown}```" in (ROOT / "docs/guide.md").read_text()
+
+
+def test_a_management_command(stage, example):
+    example.run("Schedule a management command")
+    ticks = [stage.tick(example.manage, command) for command in ("nosuch", "clearsessions")]
+    assert [tick.state for tick in ticks] == ["FAILURE", "SUCCESS"]
+    assert "This concerns `nosuch`." in maintenance("why", "manage").out
+
+
+def test_tenants(stage, example):
+    example.run("Many tenants")
+    with busy(shared("tenant-1")):
+        assert stage.call(example.import_orders, 1).state == "SUCCESS"
+        assert [stage.call(example.move_tenant, pk).state for pk in (1, 2)] == [
+            "DEFERRED",
+            "SUCCESS",
+        ]
+    stage.work()
+    assert example.archive.call_count == 2
+    assert config().rate_of("tenant-1") == (60, 3600)
+
+
+def test_backup_and_restore(stage, example):
+    example.run("Back up and restore")
+    writer, parked = stage.task("writer", lease=shared("db")), []
+
+    def dump_and_restore():
+        parked.append(stage.call(writer))
+        assert "writer" in maintenance("restored", "mark").out
+
+    example.dump_database.side_effect = dump_and_restore
+    assert stage.call(example.nightly_backup).state == "SUCCESS"
+    stage.work()
+    assert parked[0].state == "DEFERRED"
+    maintenance("restored", "run", "writer")
+    stage.work()
+    assert parked[0].state == "SUCCESS"
 
 
 def test_the_tests(example):

@@ -1,6 +1,7 @@
 """What operators see of shared holds, rates, and runs that leave at the end of their window."""
 
 import json
+import re
 from contextlib import ExitStack
 from datetime import datetime
 
@@ -13,10 +14,12 @@ from maintenance import Deferred, current_hold, shared
 from maintenance.alerts import review
 from maintenance.metrics import MetricsView
 from maintenance.models import Run
+from maintenance.status.current import read_status
+from maintenance.status.report import compile_report
 from maintenance.testing import busy
 from tests.contract.test_pauses_and_windows import move_to
 
-from .admin_pages import open_form, rows, url, words
+from .admin_pages import open_form, rows, run, url, words
 from .command_tools import maintenance
 from .test_metrics import scrape
 from .watched import SECRET, now
@@ -132,6 +135,32 @@ def test_a_forced_release_ends_the_shared_hold_shown_and_no_other(stage, admin_c
     assert maintenance("release", "db", "--fence", str(holders[4].hold.fence)).code == 0
     stage.work()
     assert (result.state, Run.objects.filter(result="lost").count()) == ("SUCCESS", 5)
+
+
+def test_overlapping_shared_holds_count_once_in_the_time_a_lease_was_used(
+    stage, settings, admin_client
+):
+    settings.MAINTENANCE = {"SLOTS": {"db": 2}}
+    reader = stage.task("reader", lease=DB)
+    stage.call(stage.task("other"))
+    stage.pass_time(2 * 3600)
+    start = now() + 360 - 3600
+    spans = [(-900, 360), (0, 180), (100, 720), (100, 720), (200, 300), (1080, 1440), (1100, 1200)]
+    Run.objects.bulk_create(
+        [
+            *(run("reader", start + a, start + b, lease="db", shared=True) for a, b in spans),
+            run("dump", start + 1800, start + 2520, lease="db"),
+        ]
+    )
+    for _ in range(3):
+        stage.start(reader)
+    stage.pass_time(360)
+    # Shared for 720 + 360 + 360 s of the hour, and one of two slots for 720 s.
+    report = compile_report(read_status(), start, start + 3600)
+    (row,) = (row for row in report.leases if row.lease == "db")
+    assert (row.holds, row.utilisation) == (11, pytest.approx(0.5, abs=0.02))
+    page = words(admin_client.get(url("lease_detail", name="db", period="hour")))
+    assert int(re.search(r"(\d+)% of the time", page)[1]) == pytest.approx(50, abs=2)
 
 
 @pytest.fixture
