@@ -97,10 +97,12 @@ def runs(request: HttpRequest, task: str) -> History:
         found = found.filter(in_any(pattern, *columns) | by_lease)
     page = _page(request, "runs", found.order_by("-ended_at"))
     rows = further.filter(ended_at__in=[run.ended_at for run in page.rows])
-    leases = list(rows.order_by("lease").values_list("call_id", "ended_at", "lease"))
+    leases = list(rows.order_by("lease").values_list("call_id", "ended_at", "lease", "shared"))
     for run in page.rows:
-        others = (lease for *key, lease in leases if key == [run.call_id, run.ended_at])
-        run.leases = list(filter(None, (run.lease, *others)))
+        others = (row[2:] for row in leases if row[:2] == (run.call_id, run.ended_at))
+        held = [(run.lease, run.shared), *others]
+        run.leases = [lease for lease, _ in held if lease]
+        run.shared_leases = [lease for lease, shared in held if shared]
     return page
 
 

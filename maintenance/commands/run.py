@@ -37,7 +37,6 @@ _HOLD_OPTIONS = {
     "lease_ttl": "how long the lease outlasts a silent `run`",
     "stale_after": "no success for this long is reported as overdue",
 }
-_WINDOW = ("window", "stay_in_window")
 
 
 class Run(Subcommand):
@@ -119,7 +118,9 @@ class Run(Subcommand):
         options.name = options.name or f"run:{Path(argv[0]).name}"[:NAME_LENGTH]
         self._check_names(options)
         program = Program(argv, options.kill_after)
-        tuning = {option: getattr(options, option) for option in (*_HOLD_OPTIONS, *_WINDOW)}
+        tuning = {option: getattr(options, option) for option in (*_HOLD_OPTIONS, "window")}
+        # A project's default is about checkpoints, and must not have a program stopped.
+        tuning["stay_in_window"] = options.stay_in_window
         leases, asked_at = ", ".join(map(repr, options.lease)), time.monotonic()
         ended = None
         try:

@@ -100,7 +100,7 @@ def _for_ready_call(status: Status, at: Situation) -> str:
         return _for_rate(call, now)
     if not (at.reason == Reason.NO_WORKER or at.awaits_rate_limit):
         for lease in at.leases:
-            if holders := at.holders_in_the_way(lease):
+            if holders := at.holders_in_the_way(lease, now):
                 return _for_holder(lease.name, holders[0], now)
         if ahead := [task for place in places_of(status, name, at.leases) for task in place.ahead]:
             pause = command("pause --for 1h --reason 'let a starved task run'", task=ahead[0])

@@ -48,9 +48,13 @@ class Situation(NamedTuple):
             or any(call.wake.rate_gap_seconds for call in self.waiters)
         )
 
-    def holders_in_the_way(self, lease: LeaseStatus) -> list[Call]:
+    def holders_in_the_way(self, lease: LeaseStatus, now: float) -> list[Call]:
         asker = next(iter(self.waiters), self.task.facts.spec)
-        return lease.holders_against(shared=lease.name in asker.shared)
+        holders = lease.holders_against(shared=lease.name in asker.shared)
+        # Nobody removes an expired shared hold while a live one keeps the waiter out anyway.
+        return sorted(
+            holders, key=lambda call: lease.name in call.shared and call.hold_expired(now)
+        )
 
     @property
     def deferred_itself(self) -> bool:

@@ -1,7 +1,7 @@
 """How the admin's pages show names, times and states, and link to each other."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from django import template
 from django.template import RequestContext
@@ -18,7 +18,7 @@ from maintenance.rules.schedules import Schedule
 from maintenance.rules.states import Finding
 from maintenance.status import diagnosis
 from maintenance.status.bad_jobs import BadJob
-from maintenance.status.current import TaskStatus
+from maintenance.status.current import LeaseStatus, TaskStatus
 from maintenance.status.progress import describe_progress
 from maintenance.status.rates import awaited_rate
 from maintenance.times import exact_time, relative
@@ -98,8 +98,14 @@ def lease_link(context: RequestContext, name: str) -> str:
 
 
 @register.simple_tag(takes_context=True)
-def lease_links(context: RequestContext, names: Iterable[str]) -> str:
-    return format_html_join(", ", "{}", ((lease_link(context, name),) for name in names)) or "-"
+def lease_links(context: RequestContext, names: Iterable[str], shared: Collection[str] = ()) -> str:
+    links = ((lease_link(context, name), " (shared)" * (name in shared)) for name in names)
+    return format_html_join(", ", "{}{}", links) or "-"
+
+
+@register.simple_tag(takes_context=True)
+def first_holders(context: RequestContext, lease: LeaseStatus, most: int) -> list[Call]:
+    return lease.first_holders(most, context["now"])
 
 
 @register.simple_tag(takes_context=True)

@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -125,6 +126,13 @@ def test_a_program_is_asked_to_end_and_is_never_killed(stage, tmp_path, script, 
     assert done.error == f"The window closed, and the program ended with exit code {code}."
     assert (tmp_path / "tidied").exists()
     assert (endings(), state("dump")) == ([("deferred", "window closed")], "waiting")
+
+
+def test_a_signal_to_run_still_ends_children_that_ignore_the_closing(stage, tmp_path):
+    parent_ended = "while kill -0 $$ 2>/dev/null; do sleep 0.05; done"
+    child = f"trap '' TERM; touch ready; {parent_ended}; kill {os.getpid()}; sleep 20; touch late"
+    done = run_until_dawn(stage, tmp_path, f"({child}) & wait", "--stay-in-window")
+    assert (done.code, (tmp_path / "late").exists()) == (75, False)
 
 
 def test_a_program_is_stopped_only_on_request_whatever_the_default(stage, settings, tmp_path):

@@ -318,7 +318,7 @@ def test_a_program_with_no_lease(new_site):
     run = ("maintenance", "run", "--name", "report")
     assert site.manage(*run, "--no-lease", "--", "false", check=False).returncode == 1
     assert site.task_status("report")["bad_jobs"][0]["failure"] == "reported: exit code 1"
-    assert "--no-lease is required" in site.manage(*run, "--", "true", check=False).stderr
+    assert "Give either --no-lease" in site.manage(*run, "--", "true", check=False).stderr
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_the_commands_count_a_crowd_of_shared_holders(crowd):
 
 def test_the_pages_gauges_and_alerts_count_them_too(crowd, admin_client, caplog):
     (row,) = rows(admin_client.get(url("lease_changelist")))
-    assert "held 0 of 2 slots 60 shared holders" in row
+    assert "held 0 of 2 slots, 60 shared holders" in row
     page = admin_client.get(url("lease_detail", name="db"))
     assert len(rows(page, "holds")) == 22
     assert "(shared)" in rows(page, "holds")[0]
@@ -110,6 +110,27 @@ def test_fellow_shared_holders_are_not_blamed(stage):
     stage.call(stage.task("export", lease=[DB, "heavy"], max_wait=1))
     stage.pass_time(10)
     assert f"release --fence {blocker.hold.fence} heavy`" in lines("why", "export")[-1]
+
+
+def test_a_live_shared_holder_is_blamed_and_an_expired_one_is_listed_first(stage, admin_client):
+    stage.start(stage.task("dead", lease=DB, lease_ttl=1000))
+    alive = stage.start(stage.task("alive", lease=DB))
+    stage.start(stage.task("also dead", lease=DB, lease_ttl=1000))
+    stage.call(stage.task("dump", lease="db", max_wait=1))
+    stage.pass_time(1001)
+    assert f"id {alive.result.id}." in lines("why", "dump")[-1]
+    (row,) = rows(admin_client.get(url("lease_changelist")))
+    assert row.index("also dead") < row.index("alive")
+
+
+def test_a_task_s_page_marks_the_leases_that_it_shares(stage, admin_client):
+    stage.call(stage.task("export", lease=[API, DB, "heavy"]))
+    page, leases = (
+        admin_client.get(url("task_detail", name="export")),
+        "api (shared), db (shared), heavy",
+    )
+    assert f"Leases {leases} " in words(page)
+    assert leases in rows(page, "runs")[0]
 
 
 def test_the_stalled_one_of_a_job_s_shared_runs_is_named(stage):
@@ -169,7 +190,7 @@ def throttled(stage, settings):
     fetch = stage.task("fetch", lease=[API, "heavy"], max_wait=60, rate_limit="9/s")
     for _ in range(5):
         stage.call(fetch)
-    stage.pass_time(270)
+    stage.pass_time(245)
 
 
 def test_the_commands_show_a_rate_and_who_waits_for_it(throttled):
@@ -193,7 +214,7 @@ def test_the_commands_show_a_rate_and_who_waits_for_it(throttled):
     assert lease["rate"] == {"starts": 2, "seconds": 900, "used": 2}
     assert (waiter["reason"], waiter["rate_of"]) == ("rate-limited", "api")
     assert waiter["not_before"] == until
-    assert 500 < datetime.fromisoformat(until).timestamp() - now() <= 630
+    assert 500 < datetime.fromisoformat(until).timestamp() - now() <= 660
 
 
 def test_the_pages_gauges_and_alerts_show_it_too(throttled, admin_client, caplog):
@@ -210,7 +231,7 @@ def test_the_pages_gauges_and_alerts_show_it_too(throttled, admin_client, caplog
     gauges = scrape(admin_client)
     names = ("starts", "period_seconds", "used_starts")
     assert [gauges[f"lease_rate_{name}", "api"] for name in names] == [2, 900, 2]
-    assert 500 < gauges["lease_rate_wait_seconds", "api"] <= 630
+    assert 500 < gauges["lease_rate_wait_seconds", "api"] <= 660
     review.review()
     assert "waits for the rate of `api`" in caplog.text
 
