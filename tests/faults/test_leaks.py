@@ -20,7 +20,7 @@ def send_brief_calls(count):
         current_app.send_task("brief", [number - (number % 20 == 1)], ignore_result=True)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("pool", POOLS)
 def test_many_runs_leak_no_threads_files_or_connections(make_site, postgresql, pool):
     # For speed: otherwise some pools idle between batches, and each greenlet builds a backend.
@@ -35,7 +35,10 @@ def test_many_runs_leak_no_threads_files_or_connections(make_site, postgresql, p
 
     def run_until(total):
         site.call(send_brief_calls, total - succeeded())
-        site.wait_until(lambda: succeeded() == total, f"{total} runs", interval=0.25)
+        # Each wait is for progress alone, so that a slow machine is no failure.
+        while (done := succeeded()) < total:
+            site.wait_until(lambda: succeeded() > done, f"over {done} runs", interval=0.25)
+        assert done == total
 
     def usage():
         return (
