@@ -25,11 +25,13 @@ def defer(decision: Decision, call: Call, block: Block) -> None:
     decision.effects.deferrals.append((call, copy(streak)))
 
 
-def recount(decision: Decision, task: str, waiting: int, since: float) -> None:
-    """Make a streak that has been tampered with agree with the calls that wait."""
+def recount(decision: Decision, one: Call, waiting: int, since: float) -> None:
+    """Make a streak that has been tampered with agree with the calls that wait, such as `one`."""
+    task = one.task
     made_anew = Streak(task=task, opened_at=since, since=since, latest=since, count=waiting)
     streak = decision.streaks.get(task) or made_anew
     streak.waiting, streak.since = waiting, min(streak.since, since)
+    streak.lease_set, streak.max_wait = one.lease_set, one.options.max_wait
     decision.streaks.put(task, streak)
 
 

@@ -126,15 +126,16 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
 def recount_streaks() -> None:
     """Backlogs are found through their streak's count, and a project may delete a `Deferral`."""
     miscounted = (
-        "SELECT w.task, w.calls, w.since FROM (SELECT task, COUNT(*) AS calls, "
+        "SELECT w.id, w.calls, w.since FROM (SELECT task, MIN(id) AS id, COUNT(*) AS calls, "
         f"MIN(deferred_since) AS since FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) "
         "AND deferred_since IS NOT NULL GROUP BY task) w LEFT JOIN maintenance_deferral d "
         "ON d.task_name = w.task WHERE w.calls <> COALESCE(d.waiting, 0)"
     )
 
     def event(tx: Transaction) -> None:
-        for task, calls, since in tx.session.select(miscounted):
-            streaks.recount(tx.decision, task, calls, since)
+        for call_id, calls, since in tx.session.select(miscounted):
+            (one,) = tx.reader.calls([call_id])
+            streaks.recount(tx.decision, one, calls, since)
 
     if database.main.run(lambda session: session.select(miscounted)):
         decide(event)

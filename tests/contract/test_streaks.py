@@ -235,14 +235,16 @@ def test_deleting_a_streak_by_hand_strands_no_call(stage, deferred_again):
     sync = stage.task("sync")
     holder = stage.start(stage.task("backup"))
     results = [stage.call(sync) for _ in range(5)]
-    since = streak("sync").deferred_since
+    before = streak("sync")
     streak("sync").delete()
     results += [stage.call(sync)] if deferred_again else []
     holder.end()
     stage.execute(stage.messages())
 
     periodic.run_all()
-    assert abs(streak("sync").deferred_since - since).total_seconds() < 60
+    after = streak("sync")
+    assert abs(after.deferred_since - before.deferred_since).total_seconds() < 60
+    assert (after.max_wait, after.lease_set) == (before.max_wait, before.lease_set)
     stage.work()
     assert [result.state for result in results] == ["SUCCESS"] * len(results)
     assert streak("sync") is None
