@@ -87,8 +87,8 @@ def settle(decision: Decision) -> Verdicts:
             if call in calls:
                 _let_time_pass(decision, call)
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
-        ready = [call for call in calls.all() if call.stage == Stage.READY]
-        calls.load(x for call in ready if not leases.isdisjoint(call.leases) for x in call.leases)
+        wanted = [call.claimed for call in calls.all() if call.stage in QUEUEING]
+        calls.load(x for claimed in wanted if not leases.isdisjoint(claimed) for x in claimed)
         verdicts = _verdicts(decision)
         if verdicts and not throttling.apply_rates(decision, verdicts):
             _grant(decision, verdicts)

@@ -64,14 +64,14 @@ class _Allowance:
             if lease not in call.claimed or not decision.calls.are_loaded([lease]):
                 continue
             # One start is kept for such calls, so each gets its turn. More would idle the rate.
-            if waits_for_slot:
-                if lease in self._kept_idle:
-                    continue
-                self._kept_idle.add(lease)
+            if waits_for_slot and lease in self._kept_idle:
+                continue
             self._left[lease] = left = self._left_of(lease, rate) - 1
             if left < 0:
                 until = decision.start_log(lease).freed_at(-left, rate, decision.now)
                 return Throttled(*call.place, tuple(rates)[: position + 1], until)
+        if waits_for_slot:
+            self._kept_idle.update(rates)
         return None
 
     def _left_of(self, lease: str, rate: Rate) -> int:

@@ -1,10 +1,13 @@
 """A rated lease is taken no more often than its rate, and hardly less."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
+from maintenance.rules import endings, throttling
 from maintenance.rules.rates import Rate, StartLog
+from maintenance.rules.records import Scope, StreakEnd
 from maintenance.rules.stages import Stage
 
 from .world import World
@@ -142,3 +145,28 @@ def test_a_throttled_call_starts_once_its_rate_is_taken_off():
     site.decide(lambda d: [d.calls.touch(call) for call in d.calls.claiming("api")])
     site.deliver_all()
     assert len(site.starts) == 3
+
+
+def test_a_start_that_is_given_up_goes_at_once_to_a_call_with_two_rates():
+    site = Site(api=Rate(1, 600), tenant=Rate(1, 3600))
+    site.pause(Scope.TASK, "other", 1)
+    other = site.send("other", ["api"])
+    site.advance(1)
+    site.call(also=["tenant"])
+    site.decide(lambda d: endings.cancel(d, d.calls.among([other.id]), StreakEnd.REVOKED))
+    site.deliver_all()
+    assert site.started()
+
+
+def test_a_rate_running_out_takes_no_more_passes_with_more_waiters(monkeypatch):
+    def passes(tasks):
+        site = Site(api=Rate(2, 60))
+        for number in range(tasks):
+            site.send(f"task{number}", ["api"])
+        with monkeypatch.context() as patch:
+            patch.setattr(throttling, "apply_rates", spy := Mock(wraps=throttling.apply_rates))
+            site.finish(site.starts[0])
+        assert len(site.in_stage(Stage.THROTTLED)) == tasks - 2
+        return spy.call_count
+
+    assert passes(18) == passes(6)
