@@ -42,6 +42,10 @@ _OPTIONS = {
     "lease_ttl": "lease_ttl",
     "start_window": "window",
 }
+_RUN_INDEXES = {
+    "maintenance_run_task": "task ended_at result first started_at lease job_name shared",
+    "maintenance_run_lease": "lease ended_at task started_at waiting_since result shared",
+}
 _SCHEDULE_FIELDS: dict[str, Any] = {
     "one_off": models.BooleanField(default=False),
     "row_id": models.BigIntegerField(null=True),
@@ -359,6 +363,11 @@ class Migration(migrations.Migration):
         migrations.AddField("call", "rated_leases", models.TextField(null=True)),
         migrations.AddField("call", "throttled_until", models.FloatField(null=True)),
         migrations.AddField("run", "shared", models.BooleanField(db_default=False)),
+        *(migrations.RemoveIndex("run", name) for name in _RUN_INDEXES),
+        *(
+            migrations.AddIndex("run", models.Index(fields=fields.split(), name=name))
+            for name, fields in _RUN_INDEXES.items()
+        ),
         migrations.RunPython(
             convert_schedules, revert_schedules, hints={"model_name": "schedulestate"}
         ),
