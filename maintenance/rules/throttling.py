@@ -6,6 +6,7 @@ what it has, or two busy rates could pass it back and forth for ever.
 """
 
 from collections.abc import Mapping
+from itertools import takewhile
 
 from . import backlog
 from .calls import Call
@@ -59,27 +60,42 @@ class _Allowance:
         self._kept_idle: set[str] = set()
 
     def take(self, call: Call, rates: dict[str, Rate], *, waits_for_slot: bool) -> Throttled | None:
-        decision = self._decision
-        for position, (lease, rate) in enumerate(rates.items()):
+        decision, taken, state = self._decision, [], None
+        for lease, rate in rates.items():
             if lease not in call.claimed or not decision.calls.are_loaded([lease]):
                 continue
             # One start is kept for such calls, so each gets its turn. More would idle the rate.
             if waits_for_slot and lease in self._kept_idle:
                 continue
-            self._left[lease] = left = self._left_of(lease, rate) - 1
-            if left < 0:
-                until = decision.start_log(lease).freed_at(-left, rate, decision.now)
-                return Throttled(*call.place, tuple(rates)[: position + 1], until)
-        if waits_for_slot:
+            taken.append(lease)
+            if (left := self._left_of(lease, rate)) <= 0:
+                until = decision.start_log(lease).freed_at(1 - left, rate, decision.now)
+                state = _throttled(call, rates, lease, until, decision.now)
+                break
+        for lease in taken:
+            if not state or lease in state.rated_leases:
+                self._left[lease] -= 1
+        if waits_for_slot and not state:
             self._kept_idle.update(rates)
-        return None
+        return state
 
     def _left_of(self, lease: str, rate: Rate) -> int:
-        if lease in self._left:
-            return self._left[lease]
-        decision = self._decision
-        granted = sum(call.stage == Stage.GRANTED for call in decision.calls.claiming(lease))
-        return rate.starts - decision.start_log(lease).used(rate, decision.now) - granted
+        if lease not in self._left:
+            decision = self._decision
+            granted = sum(call.stage == Stage.GRANTED for call in decision.calls.claiming(lease))
+            used = decision.start_log(lease).used(rate, decision.now)
+            self._left[lease] = rate.starts - used - granted
+        return self._left[lease]
+
+
+def _throttled(
+    call: Call, rates: dict[str, Rate], lease: str, until: float, now: float
+) -> Throttled:
+    """A slower rate stays in use until near `until`: one period to come back, one for delays."""
+    keep_from = {x: until - 2 * rates[x].seconds for x in takewhile(lease.__ne__, rates)}
+    kept = (x for x, moment in keep_from.items() if moment <= now)
+    later = (moment for moment in keep_from.values() if moment > now)
+    return Throttled(*call.place, (*kept, lease), min(later, default=until))
 
 
 def _rates_of(decision: Decision, call: Call) -> dict[str, Rate]:

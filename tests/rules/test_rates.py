@@ -170,3 +170,16 @@ def test_a_rate_running_out_takes_no_more_passes_with_more_waiters(monkeypatch):
         return spy.call_count
 
     assert passes(18) == passes(6)
+
+
+def test_a_long_wait_for_one_rate_does_not_keep_another_idle():
+    site = Site(api=Rate(1, 60), quota=Rate(20, 900))
+    for _ in range(60):
+        site.send("other", ["quota"], shared=["quota"])
+    site.advance(1)
+    site.call(task="both", also=["quota"], max_wait=1)
+    site.call(30)
+    site.run(890)
+    assert len(site.started()) == 13
+    site.run(20)
+    assert site.started("both")
