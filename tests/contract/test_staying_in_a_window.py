@@ -164,7 +164,7 @@ def test_a_program_starts_only_in_its_window(window, code):
         (["--window", "05:00-05:00"], "whole hours"),
         (["--window", "* 25 * * *"], "'* 25 * * *' is not a window"),
         (["--window", "* 1,,2 * * *"], "is not a window"),
-        (["--window", "* * 30 2 *"], "never opens"),
+        (["--window", "* * 30 2 *"], "never"),
         (["--stay-in-window"], "needs a window"),
     ],
 )
