@@ -96,6 +96,8 @@ def _only_claims_its_grant(decision: Decision, call: Call) -> bool:
 def _rising_on_leases(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
     if (key := job_key(member)) not in seen:
         seen.add(key)
+        if decision.streaks.unread_count(member.task):
+            decision.source.expect_backlogs(member)
         if first := _first(decision, member, key, room := width(member, decision.slots)):
             yield from first[: max(0, room - len(_forward(decision, member)))]
     for lease in member.leases:
@@ -165,6 +167,7 @@ def _forward(decision: Decision, member: Call) -> list[Call]:
     key = job_key(member)
     stages = (*(_PLACED if member.plain_leases else ()), *COMPETING, Stage.BACKLOG)
     if decision.streaks.unread_count(member.task):
+        decision.source.expect_backlogs(member)
         decision.calls.adopt(decision.source.backlogged_heads(key))
     return [
         call

@@ -91,6 +91,9 @@ class Memory:
     def backlogged_heads(self, job_backlog: str) -> list[Call]:
         return self.calls(self._ids("heads", job_backlog))
 
+    def expect_backlogs(self, call: Call) -> None:
+        pass
+
     def waking(self, task: str, app: str, queue: str, limit: int) -> list[str]:
         return self._ids("waking", task, app, queue, limit=limit)
 

@@ -120,7 +120,7 @@ def opening_queries(
     if not contended:
         last = [streaks_query([call.task])] if running else [pauses_query(session), *logs]
         return [claimants_query(call.lease_set), calls_query([call.id]), *last]
-    own = [] if running else [calls_query([call.id])]
+    own = [] if running or woken else [calls_query([call.id])]
     queries = [
         claims_query(call.lease_set),
         pauses_query(session),
@@ -130,13 +130,17 @@ def opening_queries(
     ]
     if call.kind == Kind.INLINE or not session.batches:
         return queries
-    keys = [backlog.task_key(call)]
     if not woken:
-        keys += [job := backlog.job_key(call), *(backlog.task_key(call, x) for x in call.leases)]
-        queries.append(heads_query(job))
+        queries += _backlog_queries(call)
     if running and call.wait:
         queries += [longest_deferred_query(call.task, 1), refusals_query(call.task, 1)]
-    return queries + [backlog_query(key, 1) for key in keys]
+    return [*queries, backlog_query(backlog.task_key(call), 1)]
+
+
+def _backlog_queries(call: Call) -> list[Statement]:
+    """Who may move up when the call leaves its place."""
+    keys = [job := backlog.job_key(call), *(backlog.task_key(call, x) for x in call.leases)]
+    return [heads_query(job), *(backlog_query(key, 1) for key in keys)]
 
 
 def glance(session: Session) -> "Reader":
@@ -210,6 +214,9 @@ class Reader:
 
     def backlogged_heads(self, job_backlog: str) -> list[Call]:
         return self.matching(heads_query(job_backlog))
+
+    def expect_backlogs(self, call: Call) -> None:
+        self._session.expect(*_backlog_queries(call))
 
     def waking(self, task: str, app: str, queue: str, limit: int) -> list[str]:
         rows = self._session.select(

@@ -93,7 +93,7 @@ class Session:
     def expect(self, *queries: Statement) -> None:
         """Prefetch these queries in the next round trip, if the driver can."""
         if self.batches:
-            self._queued += queries
+            self._queued += (query for query in queries if query not in self._results)
 
     def rows(self, query: Statement) -> list[Row]:
         """The query's rows. They are cached until the transaction or the piece of work ends."""

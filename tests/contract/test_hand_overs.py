@@ -1,4 +1,4 @@
-"""On PostgreSQL, a release's wake is sent before the release is known to be on disk."""
+"""A hand-over on PostgreSQL: its wake goes ahead of the disk, and its reads share round trips."""
 
 import pytest
 from django.db import connection
@@ -73,3 +73,21 @@ def test_a_release_that_a_crash_undoes_is_made_again(stage, monkeypatch, wake_co
     runs = Run.objects.order_by("ended_at").values_list("task", "result")
     assert list(runs) == [("sync", "succeeded"), ("backup", "succeeded")]
     assert not Call.objects.exists()
+
+
+def test_a_hand_over_between_tenants_reads_each_job_s_backlogs_together(stage, monkeypatch):
+    holder = stage.start(stage.task("sync"))
+    export = stage.task("export", lambda tenant: None, lease=["heavy", "tenant-{tenant}"])
+    for tenant in "abcd" * 4:
+        stage.call(export, tenant)
+    holder.end()
+    trips, send = [], Session._send
+
+    def note_backlog_reads(session, cursor, queued):
+        trips.append("backlog = %s" in queued[0].sql)
+        return send(session, cursor, queued)
+
+    monkeypatch.setattr(Session, "_send", note_backlog_reads)
+    stage.execute(stage.messages())
+    assert stage.runs == ["sync", "export"]
+    assert sum(trips) == 2  # for the call that is granted, and for the one that moves up
