@@ -2,7 +2,8 @@
 
 Of one job, only as many calls as could run at once go forward, by priority and then arrival. The
 rest are `Behind`. Of those that go forward for one task, lease and broker queue, one more than the
-lease has slots compete, lowest share first: the head. The rest are `Backlogged`.
+lease has slots compete, lowest share first: the head. The rest are `Backlogged`. Plain and shared
+calls have a head each.
 
 A call is also backlogged while too many of its task's wakes are still on their way.
 """
@@ -50,7 +51,8 @@ def job_key(call: Call) -> str:
 
 def task_key(call: Call, lease: str = "") -> str:
     """With no lease, that of the calls that wait for wakes to be taken."""
-    return _key(call.task, call.origin.app, call.origin.queue, lease)
+    kind = ["shared"] if lease in call.shared else []
+    return _key(call.task, call.origin.app, call.origin.queue, lease, *kind)
 
 
 def file(decision: Decision, call: Call) -> None:
@@ -189,6 +191,7 @@ def _head(decision: Decision, member: Call, lease: str) -> list[Call]:
         for call in claims
         if call.stage in COMPETING
         and same_route(call, member)
+        and (lease in call.shared) == (lease in member.shared)
         and (lease in paused or paused.isdisjoint(call.leases))
     ]
     # Nor must calls that wait for another lease, while this one is open to all who share it.

@@ -152,3 +152,19 @@ def test_a_shared_run_steps_aside_for_a_plain_waiter_only():
     site.send("migrate", ["db"])
     site.advance(1)
     assert advice() == "migrate"
+
+
+@pytest.mark.parametrize("tenants", ["ab", "abc"])
+def test_a_task_s_plain_call_is_not_crowded_out_by_its_shared_ones(tenants):
+    site = Site()
+    for tenant in tenants:
+        site.send("export", [tenant])
+        site.share(also=[tenant])
+    site.send("job", ["db"])
+    for _ in range(3):
+        site.advance(1)
+        site.share()
+    assert site.running() == ["export"] * len(tenants)
+    for _ in range(3):
+        site.finish_all()
+    assert any(call.plain_leases == ("db",) for call in site.starts)
