@@ -27,20 +27,23 @@ class Expected(NamedTuple):
 
 
 class Ahead:
-    """What is expected of the calls that take any of `leases`, and that `concerns` picks."""
+    """What is expected of the calls that take any of `leases`, and that `concerns` picks.
+
+    It looks `seconds` ahead, and up to a day for the starts of those that wait now.
+    """
 
     def __init__(
         self,
         status: Status,
         leases: Collection[str],
         concerns: Callable[[Call], bool],
-        seconds: float = _DAY,
+        seconds: float = 0,
     ) -> None:
         self._now, self._parts = status.now or 0, list[Played]()
         if leases:
             scenario, _ = read_scenario(status, max(seconds, _DAY), PAGE, leases)
             parts = (part for part in scenario.parts() if any(map(concerns, part.every_call())))
-            self._parts = play(parts, PAGE.effort)
+            self._parts = play(parts, PAGE.effort, enough=self._now + seconds)
         self._waiting = {
             call.id: (call, part)
             for part in self._parts

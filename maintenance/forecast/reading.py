@@ -27,9 +27,9 @@ class Limits(NamedTuple):
     effort: float  # for each day: see `simulation`
 
 
-#: Enough for about a second of simulation, and for a twentieth of one.
+#: Enough for about a second of simulation, and for a thirtieth of one.
 COMMAND = Limits(schedules=2000, parked_calls=2000, runs=200_000, effort=40_000)
-PAGE = Limits(schedules=200, parked_calls=200, runs=20_000, effort=1_500)
+PAGE = Limits(schedules=200, parked_calls=200, runs=20_000, effort=1_000)
 
 
 def read_scenario(
@@ -39,7 +39,7 @@ def read_scenario(
     now = status.now or 0
     reader = SeriesReader(now, seconds, limits.schedules)
     # A watched task takes no lease, and so neither waits nor makes anyone wait.
-    tasks = [t for t in status.tasks if t.facts.spec.leases or not t.facts.spec.fixed]
+    tasks = [task for task in status.tasks if not task.facts.spec.watched]
     claims = {c.id: c for lease in status.leases for c in (*lease.holders, *lease.waiters)}
     # Only a schedule's arguments tell which leases these take, so none can be ruled out before.
     series = reader.read([task for task in tasks if not task.facts.spec.fixed])
@@ -122,7 +122,7 @@ def _doubts(
     now, read = status.now or 0, {call.job.id for call in calls if call.in_streak}
     if status.refusal:
         yield (), Doubt(now, "the database would refuse writes")
-    for task in status.tasks:
+    for task in (task for task in status.tasks if not task.facts.spec.watched):
         if task.facts.error and not status.refusal:
             yield task.usual_leases, Doubt(now, f"the state of {task.name} is unknown")
         for wait in task.facts.waits:

@@ -19,6 +19,9 @@ from maintenance.wording import plural
 from .load import SHORTEST_SPAN
 from .scenario import Doubt, Series
 
+#: Jobs leave their states behind when their schedules are edited or switched off.
+_STATES_PER_SERIES = 5
+
 
 class SeriesReader:
     """Reads at most `limit` series in all, those that are due soonest."""
@@ -35,7 +38,7 @@ class SeriesReader:
         chosen = due[: self._room]
         calls = ScheduledCalls([schedule for _, schedule, _ in chosen])
         expected = {schedule.name: calls.job_of(schedule) for _, schedule, _ in chosen}
-        seen = _by_schedule({task.name for *_, task in chosen}, 10 * self._room)
+        seen = _by_schedule({task.name for *_, task in chosen}, _STATES_PER_SERIES * self._room)
         found: list[Series] = []
         for position, (first_at, schedule, task) in enumerate(due):
             if position >= len(chosen) or len(found) >= self._room:

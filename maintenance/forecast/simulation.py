@@ -62,9 +62,12 @@ class _Run(NamedTuple):
     yields_after: float | None
 
 
-def play(parts: Iterable[Scenario], effort: float) -> list[Played]:
-    """The parts get equal shares of the effort, and what one leaves goes to the others."""
-    simulations = unfinished = list(map(_Simulation, parts))
+def play(parts: Iterable[Scenario], effort: float, enough: float = inf) -> list[Played]:
+    """The parts get equal shares of the effort, and what one leaves goes to the others.
+
+    Past the moment `enough`, a part is played only until all who wait now have started.
+    """
+    simulations = unfinished = [_Simulation(part, enough) for part in parts]
     while unfinished and effort > 0:
         share = effort / len(unfinished)
         effort -= sum(simulation.advance(share) for simulation in unfinished)
@@ -73,8 +76,8 @@ def play(parts: Iterable[Scenario], effort: float) -> list[Played]:
 
 
 class _Simulation:
-    def __init__(self, scenario: Scenario) -> None:
-        self.scenario, self.finished = scenario, False
+    def __init__(self, scenario: Scenario, enough: float) -> None:
+        self.scenario, self._enough, self.finished = scenario, enough, False
         self._turns: list[Turn] = []
         self._spells = Spells(scenario, self._turns)
         self._memory = _memory_of(scenario)
@@ -90,6 +93,7 @@ class _Simulation:
         doubts = map(scenario.doubts.get, ["", *scenario.leases()])
         self._first_doubt = min((d for d in doubts if d and d.since < scenario.end), default=None)
         self._parked = Counter(call.job.id for call in scenario.calls if call.in_streak)
+        self._waiting_now = {waiter_key(call) for call in scenario.calls if call.in_streak}
         for call in scenario.calls:
             if call.stage == Stage.RUNNING and not call.hold_expired(scenario.now):
                 self._begin(self._memory.stored[call.id], None)
@@ -102,7 +106,7 @@ class _Simulation:
         return self._effort - before
 
     def result(self) -> Played:
-        until = self.scenario.end if self.finished else self._memory.time
+        until = self._memory.time
         running = [run.turn._replace(end=min(run.turn.end, until)) for run in self._runs.values()]
         waiting = [
             Turn(call, call.wait.waiting_since, until, until, started=False)
@@ -117,16 +121,17 @@ class _Simulation:
         if self._wakes:
             self._wake(self._wakes.popleft())
             return
-        if not (memory.stored or memory.streak_rows) and (repeated := spells.at_rest(memory.time)):
+        at_rest = not (memory.stored or memory.streak_rows) and memory.time <= self._enough
+        if at_rest and (repeated := spells.at_rest(memory.time)):
             self._effort += repeated * _REPEAT_EFFORT
             memory.time = spells.rested_at
             return
         planned, timer = self._agenda[0][0] if self._agenda else inf, memory.next_timer()
         moment = min(planned, timer, spells.next_tick_at())
-        if moment >= self.scenario.end:
+        memory.time = min(max(memory.time, moment), self.scenario.end)
+        if moment >= self.scenario.end or (moment > self._enough and not self._waiting_now):
             self.finished = True
             return
-        memory.time = max(memory.time, moment)
         if moment == planned:
             *_, act, run = heappop(self._agenda)
             if self._runs.get(run.turn.call.id) is run:
@@ -175,8 +180,9 @@ class _Simulation:
         verdict = self._decide(lambda decision: arrive(decision, arrival))
         if isinstance(verdict, Started):
             now, wait = self._memory.time, verdict.call.wait
-            if wait and wait.waiting_since <= self.scenario.now:
-                self._starts.setdefault(waiter_key(verdict.call), Start(now, self._doubt_by_now()))
+            if wait and (key := waiter_key(verdict.call)) in self._waiting_now:
+                self._waiting_now.remove(key)
+                self._starts[key] = Start(now, self._doubt_by_now())
             self._begin(verdict.call, wait and wait.waiting_since)
 
     def _begin(self, call: Call, waiting_since: float | None) -> None:

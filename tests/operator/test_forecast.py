@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from celery import Task
 from celery.schedules import crontab
 
 from maintenance import current_hold, shared
@@ -245,6 +246,16 @@ def test_a_silent_beat_leaves_only_its_own_leases_unsure(stage):
     scheduled(stage, task, every(9), "b", name="not due")
     stage.pass_time(2 * HOUR)
     assert outlooks() == {"silent": "unsure", "not due": "ok"}
+
+
+def test_watched_tasks_are_left_out(stage, settings):
+    settings.MAINTENANCE = {"WATCH": True}
+    scheduled(stage, taking(stage, "backup", 60), every(1))
+    stage.start(stage.task("watched", lease=[]))
+    stage.task("plain", base=Task)
+    for name in ("watched", "plain"):
+        add(name, task=name, **every(1))
+    assert (outlooks(), forecast()["complete"]) == ({"backup schedule": "ok"}, True)
 
 
 def test_a_schedule_that_it_cannot_see_is_named(stage):

@@ -117,6 +117,15 @@ def test_a_busy_lease_is_cut_short_alone_and_never_called_healthy():
     assert load(*entries)["heavy"].verdict == "overloaded"
 
 
+def test_a_short_look_goes_on_only_until_those_who_wait_now_have_started():
+    planned = scenario(job("sync", HOUR), job("backup", 60, every=600, at=1))
+    world = Punctual(planned, {})
+    world.run_until(MIDNIGHT + 10)
+    (part,) = play(world.scenario().parts(), PLENTY, enough=MIDNIGHT + 20)
+    assert list(part.starts.values()) == [(MIDNIGHT + HOUR, None)]
+    assert part.until == MIDNIGHT + HOUR + 1
+
+
 def test_work_that_repeats_is_decided_only_once():
     hourly = [job(f"job{n}", 60, every=HOUR) for n in range(10)]
     (one_hour,) = played(scenario(*hourly, length=HOUR), 200)
