@@ -47,6 +47,14 @@ def note_grant(decision: Decision, call: Call) -> None:
 def note_end(decision: Decision, call: Call, seconds: float) -> None:
     if call.plain_leases:
         _charge(decision, call, seconds)
+    elif _keeps_out_own_task(decision, call):
+        call.newcomer = True  # its grant has cleared that, and newcomers must fall back too
+        _charge(decision, call, seconds)
+
+
+def _keeps_out_own_task(decision: Decision, call: Call) -> bool:
+    others = (other for lease in call.leases for other in decision.calls.claiming(lease))
+    return any(other.task == call.task and other.excludes(call) for other in others)
 
 
 def _charge(decision: Decision, call: Call, seconds: float) -> None:

@@ -168,3 +168,20 @@ def test_a_task_s_plain_call_is_not_crowded_out_by_its_shared_ones(tenants):
     for _ in range(3):
         site.finish_all()
     assert any(call.plain_leases == ("db",) for call in site.starts)
+
+
+@pytest.mark.parametrize("jobs", [1, 100])
+def test_a_task_s_shared_calls_do_not_starve_its_plain_ones(jobs):
+    site = Site()
+    first, _ = site.send("job", ["db"], key="write"), site.send("job", ["db"], key="write")
+    site.share(key="read")
+    site.advance(10)
+    site.finish(first)
+    for number in range(40):
+        site.share(key=f"read{number % jobs}")
+        site.advance(1)
+        site.deliver_all()
+        for call in site.in_stage(Stage.RUNNING):
+            if call.hold.started_at <= site.now - 3:
+                site.finish(call)
+    assert [call.job.name for call in site.starts].count("write") == 2
