@@ -32,7 +32,7 @@ PERIODS = {
 }
 #: As shares of the picture's width.
 _NARROWEST_BAR = 0.0015
-_NARROWEST_CAPTIONED = 0.25
+_NARROWEST_CAPTIONED = 0.2
 _TICK_MARGIN = 0.03
 _NOW_MARGIN = 0.08
 #: Every time zone's offset is a multiple of this.

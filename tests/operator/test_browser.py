@@ -84,7 +84,9 @@ def test_incident_shows_at_a_glance_and_every_page_fits(stage, browser, live_ser
     assert find(browser, ".caption").text.startswith("Waiting for 8 h 30 min")
 
     def holds_during_wait(colour):
-        bars = [bar.rect for bar in browser.find_elements(By.CSS_SELECTOR, f"#holds-{colour} rect")]
+        bars = [
+            bar.rect for bar in browser.find_elements(By.CSS_SELECTOR, f"#holds-{colour} .held")
+        ]
         return sum(wait["x"] < bar["x"] + bar["width"] / 2 for bar in bars)
 
     assert [holds_during_wait(colour) for colour in range(3)] == [0, 7, 8]
