@@ -134,6 +134,7 @@ SURFACES = {
     "Admin: jobs": _page("jobstate_changelist"),
     "Admin: jobs, searched": _page("jobstate_changelist", q="tenant-10 ValueError"),
     "Admin: front page": _step(_get, "/admin/"),
+    "Admin: unguarded schedules": _page("unguardedtask_changelist"),
     "Admin: streaks": _page("deferral_changelist"),
     "Admin: leases": _page("lease_changelist"),
     **{

@@ -55,6 +55,8 @@ def measure(options):
 def drain(contender, count):
     total = WARM_UP + count
     with contender.site("benchmarks.throughput.tasks") as site:
+        if contender is CONTENDERS["watched"]:
+            site.manage("maintenance", "sweep")  # puts its schedule on record before the first call
         prefill(site, "empty", range(total))
         worker = start_worker(site)
         wait_for_entries(site, total)

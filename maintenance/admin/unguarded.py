@@ -19,6 +19,6 @@ def unguarded_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> 
     return render_list(
         *(admin, request, status, "unguarded"),
         shown_as=lambda row: (row, survey.partners(row)),
-        context={"title": "Unguarded schedules", "since": survey.since},
+        context={"since": survey.since},
         **faceted(request, survey.rows, rows, facets),
     )

@@ -1,11 +1,12 @@
 """The entries of `beat_schedule` that no table holds, read from the settings as schedules."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery import Celery, schedules
+from celery.beat import BeatLazyFunc
 
 from maintenance.celery import apps as celery_apps
 from maintenance.celery import internals
@@ -39,33 +40,62 @@ def read(tasks: Collection[str], rows: Collection[Schedule]) -> list[Schedule]:
     ]
 
 
-def has_entry(task: Any) -> bool:
-    return any(_entries_of(task))
+class Sent(NamedTuple):
+    """What an entry sends, or a tick has brought."""
+
+    args: Any
+    kwargs: Any
+    headers: Mapping[str, Any]
+
+    def job(self, task: Any) -> Job | None:
+        with suppress(Exception):  # `key` may be a project's own function
+            guard = guard_of(task)
+            return guard.keyed_job(self.args, self.kwargs) or guard.scheduled_job(*self)
+        return None
 
 
 def jobs_of(task: Any) -> dict[str, Job | None]:
     """By name, the job that each of the task's entries sends."""
-    return {name: _job(task, name, entry) for name, entry in _entries_of(task)}
+    return {name: _as_sent_by(name, sent, sent).job(task) for name, sent in _calls_of(task).items()}
 
 
-def senders_of(task: Any, job: Job) -> list[str]:
-    """The entries that a tick with no schedule's name came from. In doubt, all of its task's."""
-    jobs = jobs_of(task)
-    return [name for name, own in jobs.items() if own and own.id == job.id] or list(jobs)
+def senders_of(task: Any, tick: Sent) -> tuple[list[str], Sent]:
+    """The entries that a nameless tick came from, in doubt all, and the call that names its job."""
+    calls = _calls_of(task)
+    names = [
+        name
+        for name, sent in calls.items()
+        if _fits(sent[:2], tick[:2]) and sent.headers.items() <= tick.headers.items()
+    ]
+    return (names, _as_sent_by(names[0], calls[names[0]], tick)) if names else (list(calls), tick)
 
 
-def _entries_of(task: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for name, entry in (task.app.conf.beat_schedule or {}).items():
-        if entry.get("task") == task.name:
-            yield storable(name), entry
+def _calls_of(task: Any) -> dict[str, Sent]:
+    return {
+        storable(name): Sent(
+            entry.get("args") or (),
+            entry.get("kwargs") or {},
+            (entry.get("options") or {}).get("headers") or {},
+        )
+        for name, entry in (task.app.conf.beat_schedule or {}).items()
+        if entry.get("task") == task.name
+    }
 
 
-def _job(task: Any, name: str, entry: Mapping[str, Any]) -> Job | None:
-    with suppress(Exception):  # `key` may be a project's own function
-        guard, args, kwargs = guard_of(task), entry.get("args") or (), entry.get("kwargs") or {}
-        headers = {**((entry.get("options") or {}).get("headers") or {}), SCHEDULE_HEADER: name}
-        return guard.keyed_job(args, kwargs) or guard.scheduled_job(args, kwargs, headers)
-    return None
+def _fits(own: Any, given: Any) -> bool:
+    if isinstance(own, list | tuple) and isinstance(given, list | tuple):
+        return len(own) == len(given) and all(map(_fits, own, given))
+    if isinstance(own, dict) and isinstance(given, dict):
+        return own.keys() == given.keys() and all(_fits(own[key], given[key]) for key in own)
+    return isinstance(own, BeatLazyFunc) or bool(own == given)
+
+
+def _as_sent_by(name: str, entry: Sent, call: Sent) -> Sent:
+    """An argument that beat works out for each tick must not make a new job of each."""
+    lazy = BeatLazyFunc
+    args = [None if isinstance(a, lazy) else b for a, b in zip(entry.args, call.args, strict=True)]
+    kwargs = {k: None if isinstance(entry.kwargs[k], lazy) else v for k, v in call.kwargs.items()}
+    return Sent(args, kwargs, {**call.headers, SCHEDULE_HEADER: name})
 
 
 def _timing(when: Any, app: Celery) -> dict[str, Any]:

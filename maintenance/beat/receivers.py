@@ -7,7 +7,8 @@ from typing import Any
 from django.db import transaction
 from django.db.models.signals import post_delete, post_save, pre_save
 
-from maintenance.celery.discovery import followed_tasks
+from maintenance.celery.discovery import guarded_tasks
+from maintenance.celery.task import is_guarded
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.store import database
 from maintenance.store import schedules as stored
@@ -31,7 +32,8 @@ def connect() -> None:
 def _before_beat_records_a_tick(instance: Any, using: str, raw: bool = False, **_: Any) -> None:
     """A schedule with no stored state counts from `last_run_at`, which beat is about to move."""
     name, task = instance.name, instance.task
-    if instance.no_changes and not raw and task in followed_tasks():
+    # Not for a watched task: beat itself would then wait for our database.
+    if instance.no_changes and not raw and is_guarded(guarded_tasks().get(task)):
         _reconcile_on_commit(lambda: {} if stored.is_tracked(name) else {name: task}, using)
 
 

@@ -24,6 +24,7 @@ from maintenance.runtime.inline import inline_call, this_process
 from maintenance.store import watching
 
 from . import entries
+from .entries import Sent
 
 #: For this long after a task gets its first schedule, a call sent by hand may go unrecorded.
 _FRESH_SECONDS = 5.0
@@ -65,11 +66,13 @@ def _begin(task: Any, args: Any, kwargs: Any, **_: Any) -> None:
     from_beat = TICK_HEADER in headers or SCHEDULE_HEADER in headers
     if from_beat:
         _on_record.names |= {task.name}
-    sure = isinstance(task, LeasedTask) or task.name in _on_record.names or entries.has_entry(task)
+    sure = isinstance(task, LeasedTask) or task.name in _on_record.names
     # During an outage, the calls of busy tasks that nobody watches must not crowd out the rest.
     if not (sure or (_on_record.may_have(task.name) and recorder.has_room(share=0.1))):
         return
-    arrival, schedules = _described(task, args or (), kwargs or {}, headers, from_beat=from_beat)
+    arrival, schedules = _described(
+        task, Sent(args or (), kwargs or {}, headers), from_beat=from_beat
+    )
     run = traced[request] = TracedRun(task, arrival, schedules)
     run.begin(None if sure else partial(_on_record.has, task.name))
 
@@ -80,26 +83,21 @@ def _end(task: Any, retval: Any, state: str | None, **_: Any) -> None:
         run.end(None if state == states.SUCCESS else retval if state else sys.exception())
 
 
-def _described(
-    task: Any, args: Any, kwargs: Any, headers: dict[str, Any], *, from_beat: bool
-) -> tuple[Arrival, list[str]]:
+def _described(task: Any, sent: Sent, *, from_beat: bool) -> tuple[Arrival, list[str]]:
     """The call, and the schedules that it is a tick of."""
     guard, request = guard_of(task), task.request
     call, schedules = inline_call(guard.spec, Leases()), []
     arrival = Arrival(call=call, process=this_process())
     with suppress(Exception):  # whatever its arguments hold, the call runs
-        if job := guard.keyed_job(args, kwargs):
-            call.job = job
+        if SCHEDULE_HEADER in sent.headers:
+            schedules = [storable(sent.headers[SCHEDULE_HEADER])]
         elif from_beat:
-            call.job = guard.scheduled_job(args, kwargs, headers)
+            schedules, sent = entries.senders_of(task, sent)
+        if from_beat or guard.key:
+            call.job = sent.job(task) or call.job
         else:
-            arrival.possible_job = guard.possible_job(args, kwargs, headers)
-    if SCHEDULE_HEADER in headers:
-        schedules = [storable(headers[SCHEDULE_HEADER])]
-    elif from_beat and (schedules := entries.senders_of(task, call.job)) and not guard.key:
-        with suppress(Exception):
-            call.job = guard.scheduled_job(args, kwargs, {**headers, SCHEDULE_HEADER: schedules[0]})
-    is_tick = from_beat and not (request.retries or BY_HAND_HEADER in headers)
+            arrival.possible_job = guard.possible_job(*sent)
+    is_tick = from_beat and not (request.retries or BY_HAND_HEADER in sent.headers)
     if not request.is_eager:
         call.kind = Kind.TICK if is_tick else Kind.CALL
         arrival.process = Process(storable(request.hostname or ""), os.getpid(), pool.register())

@@ -109,9 +109,12 @@ class ScheduleState(Table):
 
 
 class UnguardedTask(Table):
-    """A task that a worker has, with no guard. Its schedules are not watched."""
+    """A task that a worker has, with no guard. Only `WATCH` follows its schedules."""
 
     name = NameField(primary_key=True)
+
+    class Meta(Table.Meta):
+        verbose_name = "unguarded schedule"  # what its page in the admin lists
 
 
 class PeriodicStep(Table):

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 #: A run is compared with at most this many others, so that a crowd costs no more than a few.
-_MOST_COMPARED = 16
+_MOST_COMPARED = 8
 
 
 class Span(NamedTuple):

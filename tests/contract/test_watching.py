@@ -5,11 +5,13 @@ from datetime import timedelta
 import celery
 import pytest
 from celery import signals
+from celery.beat import BeatLazyFunc
 from celery.exceptions import Ignore
 from celery.schedules import crontab
 from django.contrib.auth.models import Group
 from django.core.checks import run_checks
-from django.db import IntegrityError, transaction
+from django.db import IntegrityError, connection, transaction
+from django.test.utils import CaptureQueriesContext
 
 from maintenance import Defer, LeasedTask, current_hold, hold
 from maintenance.beat import watching
@@ -265,6 +267,27 @@ def test_an_entrys_failure_follows_its_edit_and_a_call_by_hand_clears_it(new_sta
     assert bad_jobs() == {"hourly": "failing"}
     stage.call(task, 1)
     assert bad_jobs() == {}
+
+
+def test_ticks_of_an_entry_are_one_job_for_each_tenant_whatever_beat_computes(new_stage):
+    entry = {"task": "report", "schedule": 3600, "kwargs": {"divisor": BeatLazyFunc(lambda: 0)}}
+    stage = new_stage(beat_schedule={"hourly": entry})
+    task = plain(stage, lambda divisor: 1 / divisor)
+    for tenant, divisor in (("a", 0), ("b", 0), ("a", 1)):
+        headers = {"celery_beat_task": True, "tenant": tenant}
+        stage.call(task, kwargs={"divisor": divisor}, headers=headers)
+    assert bad_jobs() == {"hourly, tenant=b": "failing"}
+
+
+def test_beat_saves_its_count_without_our_tables(stage):
+    pytest.importorskip("django_celery_beat")
+    from tests.operator.schedule_tools import add, beat_sends, every
+
+    plain(stage)
+    schedule = add(task="report", **every(1))
+    with CaptureQueriesContext(connection) as queries:
+        beat_sends(schedule)
+    assert {"maintenance_" in query["sql"] for query in queries} == {False}
 
 
 def test_a_periodic_task_is_watched_from_its_creation(stage, settings):

@@ -92,6 +92,23 @@ def test_tasks_run_before_the_tables_exist(make_site):
     assert worker.log.count("Cannot record watched runs") == 1
 
 
+def test_a_program_runs_while_the_database_is_silent(make_site, proxy):
+    site = make_site()
+    proxy.cut_off()
+    assert site.manage("maintenance", "run", "--no-lease", "--", "echo", "ran").stdout == "ran\n"
+
+
+def test_on_sqlite_a_long_write_of_its_own_does_not_make_it_look_lost(make_site):
+    site = make_site(ttl=3, database_url="sqlite://")
+    site.worker(pool="solo")
+    call = site.send("write", ["end"], headers=TICK)
+    site.wait_for_event("start", id=call)
+    let_pass(5)
+    assert state(site, "write") == "running"
+    site.open_gate("end")
+    wait_for_record(site, call, "succeeded")
+
+
 def test_killed_processes_time_limits_and_recycled_processes(make_site):
     site = make_site()
     site.worker(concurrency=1, args=["--max-tasks-per-child=2"])

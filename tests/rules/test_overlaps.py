@@ -17,7 +17,7 @@ span = st.builds(
 
 
 @SEEDED
-@given(st.lists(span, max_size=16))
+@given(st.lists(span, max_size=9))
 def test_it_finds_the_time_that_each_two_jobs_shared(spans):
     expected = Counter()
     for one, other in combinations(spans, 2):
@@ -31,4 +31,4 @@ def test_it_finds_the_time_that_each_two_jobs_shared(spans):
 def test_a_crowd_costs_little_and_leaves_nobody_out():
     found = overlaps(Span(number, 5000, str(number)) for number in range(1000))
     assert len(found) == 1000
-    assert sum(map(len, found.values())) < 40_000
+    assert sum(map(len, found.values())) < 20_000
