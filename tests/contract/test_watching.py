@@ -1,5 +1,6 @@
 """A watched task has history, states and alerts, and otherwise behaves as plain Celery's."""
 
+import time
 from datetime import timedelta
 
 import celery
@@ -16,13 +17,19 @@ from django.test.utils import CaptureQueriesContext
 from maintenance import Defer, LeasedTask, current_hold, hold
 from maintenance.beat import watching
 from maintenance.celery import internals
+from maintenance.celery.guard import guard_of
 from maintenance.exceptions import OperationError
 from maintenance.models import Call, Failure, Run
 from maintenance.operations import actions, clocks
-from maintenance.rules.records import Scope
+from maintenance.rules.arrivals import Arrival
+from maintenance.rules.endings import Ending
+from maintenance.rules.leases import Leases
+from maintenance.rules.records import Result, Scope
 from maintenance.runtime import recorder
+from maintenance.runtime.inline import inline_call, this_process
 from maintenance.status.current import read_status
 from maintenance.store import orm
+from maintenance.store.watching import Sighting, record
 from maintenance.testing import busy
 from tests.harness.waiting import wait_until
 from tests.operator.command_tools import maintenance
@@ -227,6 +234,30 @@ def test_runs_in_an_outage_are_recorded_after_it(stage, watched, monkeypatch):
         ended_by = orm.now()
     assert (results(), bad_jobs()) == (["succeeded", "failed"], {"bad": "failing"})
     assert Run.objects.filter(ended_at__lt=ended_by + 0.5).count() == 2
+
+
+def test_a_late_end_hides_no_later_one_but_takes_back_its_own_loss(stage):
+    spec = guard_of(stage.task("report", lease=[], stale_after=10**6)).spec
+
+    def sighting(ago, result=None):
+        arrival = Arrival(call=inline_call(spec, Leases()), process=this_process())
+        moment = time.monotonic() - ago
+        return Sighting(spec, arrival, (), moment, result and Ending(result, "Error"), moment)
+
+    record(sighting(50, Result.SUCCEEDED))
+    record(sighting(60, Result.FAILED))
+    assert (state("report"), Failure.objects.count()) == ("ok", 1)
+    record(sighting(30, Result.FAILED))
+    record(sighting(40, Result.SUCCEEDED))
+    assert state("report") == "failing"
+
+    record(silent := sighting(20))
+    Call.objects.update(held_until=orm.now() - 1)
+    record(sighting(0, Result.IGNORED))
+    assert results()[-2:] == ["lost", "ignored"]
+    for _ in range(2):  # as when the reply to its commit is lost
+        record(silent._replace(ending=Ending(Result.SUCCEEDED)))
+    assert (state("report"), len(results())) == ("ok", 7)
 
 
 def test_a_call_parked_before_its_guard_came_off_runs_once(stage, settings):
