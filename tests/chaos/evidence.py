@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
+from tests.chaos.workload import WATCHED
+
 
 class Attempt(NamedTuple):
     """One call: a Celery id and a retry count."""
@@ -113,10 +115,13 @@ def grouped(items, key):
 class Evidence:
     def __init__(self, gathered):
         self.events = grouped(gathered["witness"], lambda entry: entry["event"])
-        self.visits = _visits(gathered["witness"])
+        visits = _visits(gathered["witness"])
+        self.visits = [visit for visit in visits if visit.task != WATCHED]
+        self.watched_visits = [visit for visit in visits if visit.task == WATCHED]
+        self.watched_results = [(row[0], row[-1]) for row in gathered["holds"] if row[2] == WATCHED]
         self.runs = sorted((v for v in self.visits if v.started_at), key=lambda v: v.started_at)
         retries = {entry["call_id"]: entry["retries"] for entry in self.events["arrived"]}
-        holds = _with_attempts(Hold, gathered["holds"], retries)
+        holds = _with_attempts(Hold, (r for r in gathered["holds"] if r[2] != WATCHED), retries)
         self.holds = sorted(holds, key=lambda h: h.started_at)
         notes = _with_attempts(Parking, gathered["parkings"], retries)
         notes = sorted(notes, key=lambda note: note.at)

@@ -27,6 +27,7 @@ def _lines(outcome):
         yield f"\nCalls, ticks and retries {group}: {sum(n for _, n in fates):,}"
         yield from _counts(fates)
     yield f"Replaced ticks that were delivered again and ran: {verdict.revived_ticks}"
+    yield "Watched calls that succeeded: {:,}. On record as such: {:,}".format(*verdict.watched)
 
     yield f"\nRuns that outlived their hold and overlapped the next: {len(verdict.outlived)}"
     yield from _seconds("overlap", [overlap for overlap, _ in verdict.outlived])

@@ -155,6 +155,11 @@ def nightly(task):
     work_through_units(count=5)
 
 
+@witnessed()
+def ping(task):
+    """Only watched, so no fault of the database may hold it back."""
+
+
 @witnessed("disk-{disk}", "io", max_wait=30)
 def archive(task):
     """Now and then revoked."""

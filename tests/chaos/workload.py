@@ -22,6 +22,8 @@ SCHEDULED_TENANTS = (0, 1)
 ACKS_LATE = {"export", "migrate"}
 #: Tasks whose Celery state is not stored, which parks them by a shorter path.
 IGNORE_RESULT = {"refresh"}
+#: The task that takes no lease.
+WATCHED = "ping"
 #: Tasks that the run sends, and their shares of the calls.
 SHARES = {
     "refresh": 44,
@@ -33,6 +35,7 @@ SHARES = {
     "fetch": 3,
     "query": 3,
     "dump": 0.2,
+    WATCHED: 2,
     "archive": 2,
     "flaky": 1,
     "broken": 0.5,

@@ -16,6 +16,8 @@ class Verdict:
         self.outlived = []
         #: Ticks that were replaced, came again from the broker, and were taken for new ones.
         self.revived_ticks = 0
+        #: Watched calls that succeeded, and how many of those are on record.
+        self.watched = (0, 0)
 
     def violation(self, promise, case):
         self.violations[promise].append(case)
@@ -29,6 +31,7 @@ def check(evidence):
         exclusion.windows,
         exclusion.fences,
         calls.history,
+        calls.watching,
         calls.repeats,
         calls.revivals,
         calls.cursors,

@@ -1,7 +1,7 @@
 """Every call is accounted for, none ran twice, and the record agrees with what the bodies did."""
 
 from tests.chaos.evidence import Attempt, grouped
-from tests.chaos.workload import ACKS_LATE, TICKS
+from tests.chaos.workload import ACKS_LATE, TICKS, WATCHED
 
 #: What history must say of a body that ended so, unless the hold was lost first.
 _RESULTS = {
@@ -30,6 +30,7 @@ def history(evidence, verdict):
             verdict.violation("history", f"no fault explains {hold}")
 
     returned = {run.attempt.id for run in evidence.runs if run.how == "returned"}
+    returned |= {run.attempt.id for run in evidence.watched_visits if run.how == "returned"}
     for task_id, (state, _) in evidence.results.items():
         if state == "SUCCESS" and task_id not in returned:
             verdict.violation("history", f"{task_id} is SUCCESS, but its body never returned")
@@ -42,6 +43,18 @@ def _struck(evidence, hold):
         began < hold.ended_at and end > hold.started_at
         for began, end in evidence.silences(hold.pid)
     )
+
+
+def watching(evidence, verdict):
+    """Only a stopped process keeps a watched call from its end, and its record invents nothing."""
+    for visit in evidence.watched_visits:
+        if visit.left_at and visit.how not in ("returned", "SystemExit"):
+            verdict.violation("watching", f"{visit.attempt} left by {visit.how!r}, {visit.state}")
+    returned = {visit.attempt.id for visit in evidence.watched_visits if visit.how == "returned"}
+    recorded = {task_id for task_id, result in evidence.watched_results if result == "succeeded"}
+    for task_id in recorded - returned:
+        verdict.violation("watching", f"{task_id} is on record, but its body never returned")
+    verdict.watched = len(returned), len(recorded)
 
 
 def repeats(evidence, verdict):
@@ -92,7 +105,7 @@ def _runs_in_order(evidence):
 
 
 def fates(evidence, verdict):
-    sent = {entry["id"]: entry for entry in evidence.events["sent"]}
+    sent = {entry["id"]: entry for entry in evidence.events["sent"] if entry["task"] != WATCHED}
     tasks = {Attempt(task_id, 0): entry["task"] for task_id, entry in sent.items()}
     for visit in evidence.visits:
         tasks[visit.attempt] = visit.task
