@@ -331,6 +331,9 @@ class Migration(migrations.Migration):
         migrations.AlterField("call", "stage", models.CharField(max_length=16)),
         migrations.AddField("call", "suspended_until", models.FloatField(null=True)),
         _table("UnguardedTask", name=NameField(primary_key=True, serialize=False)),
+        migrations.AlterModelOptions(
+            "unguardedtask", {"default_permissions": (), "verbose_name": "unguarded schedule"}
+        ),
         migrations.RenameModel("Schedule", "ScheduleState"),
         migrations.AlterField("schedulestate", "timing", models.TextField(null=True)),
         *(migrations.AddField("schedulestate", *field) for field in _SCHEDULE_FIELDS.items()),
