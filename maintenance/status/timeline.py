@@ -312,7 +312,8 @@ def _joined_holds(holds: list[Held], bucket: float) -> Iterator[Held]:
 def busy_quarters(held: Held, least_length: float = 0) -> int:
     """From 1 to 4: how much of its length the lease was really held."""
     length = max(held.end - held.start, least_length)
-    return 4 if held.seconds >= length else 1 + int(4 * held.seconds / length)
+    # A run's length is negative if the database's clock was set back during it.
+    return 1 + int(4 * held.seconds / length) if 0 <= held.seconds < length else 4
 
 
 def _joined_waits(waits: list[Waited], bucket: float) -> Iterator[Waited]:

@@ -74,3 +74,9 @@ def test_bars_are_placed_alike_in_a_language_with_decimal_commas(stage, admin_cl
         page = admin_client.get(url("lease_detail", name="heavy", period="day"))
     ((x, width),) = re.findall(r'<rect class="held[^"]*" x="(.*?)%" width="(.*?)%"', page.text)
     assert (float(x), float(width)) == pytest.approx((50, 25), abs=0.1)
+
+
+def test_a_run_during_which_the_clock_was_set_back_is_drawn(stage, admin_client):
+    now = read_status().now
+    run("sync", now - 100, now - 101).save()
+    assert admin_client.get(url("lease_detail", name="heavy")).status_code == 200
