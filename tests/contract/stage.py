@@ -13,6 +13,7 @@ from kombu.serialization import prepare_accept_content
 
 from maintenance import LeasedTask, current_hold
 from maintenance.models import Deferral
+from maintenance.runtime import heartbeat
 from maintenance.status.current import read_status
 from maintenance.store import dialects
 from maintenance.store.sweeping import sweep_calls
@@ -27,6 +28,11 @@ class Held:
     def __init__(self):
         self.started, self.may_end = threading.Event(), threading.Event()
         self.thread = self.error = self.result = self.hold = None
+
+    def die(self):
+        """Its process goes silent. Else a renewal, every few real seconds, would revive it."""
+        heartbeat.let_go(self.hold._renewal)
+        return self
 
     def end(self, error=None):
         self.error = error

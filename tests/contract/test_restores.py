@@ -63,7 +63,7 @@ def test_a_restored_call_expires_and_nothing_merges_into_it(stage):
 
 def test_the_backup_s_hold_ends_without_an_alarm_and_ticks_run(stage):
     backup, sync = stage.task("backup", lease_ttl=1000), stage.task("sync")
-    held = stage.start(backup, headers={"periodic_task_name": "backup schedule"})
+    held = stage.start(backup, headers={"periodic_task_name": "backup schedule"}).die()
     calls = [stage.call(sync) for _ in range(3)]
     ticks = [stage.tick(sync), stage.tick(backup)]
     maintenance("restored", "mark")
@@ -80,7 +80,7 @@ def test_the_backup_s_hold_ends_without_an_alarm_and_ticks_run(stage):
 
 
 def test_a_hold_that_outlives_the_mark_fails_like_any_other(stage):
-    held = stage.start(stage.task("backup", lease_ttl=1000))
+    held = stage.start(stage.task("backup", lease_ttl=1000)).die()
     maintenance("restored", "mark")
     held.hold.checkpoint()
     stage.pass_time(1001)

@@ -170,7 +170,7 @@ def test_the_plain_lease_is_refused_at_once_inside_a_shared_hold(stage):
 
 
 def test_a_dead_shared_holder_is_taken_over_by_the_plain_waiter(stage):
-    dead = [stage.start(stage.task(f"dead{n}", lease=DB, lease_ttl=1000)) for n in range(4)]
+    dead = [stage.start(stage.task(f"dead{n}", lease=DB, lease_ttl=1000)).die() for n in range(4)]
     alive = stage.start(stage.task("alive", lease=DB))
     result = stage.call(stage.task("dump", lease="db"))
     stage.pass_time(1001)
@@ -184,7 +184,7 @@ def test_a_dead_shared_holder_is_taken_over_by_the_plain_waiter(stage):
 
 
 def test_a_dead_shared_holder_that_blocks_nobody_is_lost_after_another_ttl(stage):
-    stage.start(stage.task("reader", lease=DB, lease_ttl=1000))
+    stage.start(stage.task("reader", lease=DB, lease_ttl=1000)).die()
     stage.pass_time(1001)
     assert (state("reader"), Run.objects.count()) == ("failing", 0)
     stage.pass_time(1000)
@@ -219,7 +219,7 @@ def test_restored_calls_are_still_shared(stage):
 
 def test_shared_holds_from_a_backup_end_without_an_alarm(stage):
     for number in range(3):
-        stage.start(stage.task(f"reader{number}", lease=DB, lease_ttl=1000))
+        stage.start(stage.task(f"reader{number}", lease=DB, lease_ttl=1000)).die()
     maintenance("restored", "mark")
     result = stage.call(stage.task("dump", lease="db"))
     stage.pass_time(1001)

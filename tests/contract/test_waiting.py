@@ -8,16 +8,10 @@ from maintenance import LeasedTask
 from maintenance.celery import messages, routing
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Call, Claim, Message, Run
-from maintenance.runtime import heartbeat
 from maintenance.store import holds
 from maintenance.store.sweeping import cancel_revoked
 
 from .stage import state, streak
-
-
-def die(held):
-    """The holder's process goes silent."""
-    heartbeat.let_go(held.hold._renewal)
 
 
 def test_a_parked_call_holds_no_message_and_is_sent_at_the_release(stage):
@@ -127,7 +121,7 @@ def test_a_redelivery_during_the_run_runs_only_if_the_hold_turns_out_lost(
     stage.run_held(held, message)
     stage.execute(message)
     if hold_is_lost:
-        die(held)
+        held.die()
         stage.pass_time(61)
     held.end()
     stage.work()
@@ -136,7 +130,7 @@ def test_a_redelivery_during_the_run_runs_only_if_the_hold_turns_out_lost(
 
 def test_a_lost_run_is_not_repeated_unless_celery_asks(stage):
     held = stage.start(stage.task("backup", lease_ttl=60))
-    die(held)
+    held.die()
     stage.pass_time(61)
     assert (stage.messages(), state("backup")) == ([], "failing")
 
@@ -257,7 +251,7 @@ def test_a_bounced_wake_repeats_only_a_hold_that_it_took_itself(
     if not committed:  # the wake is sent again, that one gets the hold, and its process dies
         stage.pass_time(6)
         stage.run_held(held, stage.messages())
-        die(held)
+        held.die()
     stage.runs.clear()
     stage.execute(bounced)
     stage.pass_time(61)
