@@ -157,7 +157,7 @@ def release(request: HttpRequest, status: Status, scope: Scope, name: str) -> Pr
     if name in held.shared:
         effect = "and the lease has no other shared holder"
         if staying := len(lease.shared_holders) - 1:
-            effect = f"but a plain waiter still waits for {plural(staying, 'other shared holder')}"
+            effect = f"but any plain call still waits for {plural(staying, 'other shared holder')}"
     return Proposal(
         title=f"Force release {label(name)}",
         button=f"Release hold {fence}",

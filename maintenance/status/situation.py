@@ -28,9 +28,10 @@ class Situation(NamedTuple):
 
     @property
     def waiters(self) -> list[Call]:
-        """The job's calls at the front of these queues, or else those of its task's other jobs."""
+        """The job's calls at the front of these queues, or else its task's for the same leases."""
         calls = [c for lease in self.leases for c in lease.waiters if c.task == self.task.name]
-        return [call for call in calls if call.job.id == self.job.id] or calls
+        own = [call for call in calls if call.job.id == self.job.id]
+        return own or [call for call in calls if call.lease_set == self.lease_set]
 
     @property
     def throttled(self) -> Call | None:

@@ -10,7 +10,7 @@ from celery.schedules import crontab
 from django.contrib import admin
 from django.urls import path
 
-from maintenance import Deferred, current_hold, shared
+from maintenance import Defer, Deferred, current_hold, shared
 from maintenance.alerts import review
 from maintenance.metrics import MetricsView
 from maintenance.models import Run
@@ -113,9 +113,9 @@ def test_fellow_shared_holders_are_not_blamed(stage):
 
 
 def test_a_live_shared_holder_is_blamed_and_an_expired_one_is_listed_first(stage, admin_client):
-    stage.start(stage.task("dead", lease=DB, lease_ttl=1000))
+    stage.start(stage.task("dead", lease=DB, lease_ttl=1000)).die()
     alive = stage.start(stage.task("alive", lease=DB))
-    stage.start(stage.task("also dead", lease=DB, lease_ttl=1000))
+    stage.start(stage.task("also dead", lease=DB, lease_ttl=1000)).die()
     stage.call(stage.task("dump", lease="db", max_wait=1))
     stage.pass_time(1001)
     assert f"id {alive.result.id}." in lines("why", "dump")[-1]
@@ -249,6 +249,19 @@ def test_leases_under_a_pattern_have_pages_but_no_labels(throttled, stage, admin
 def test_a_rate_that_nobody_sweeps_is_not_blamed(throttled, stage):
     stage.pass_time(900, sweep=False)
     assert lines("why", "fetch")[-1].startswith("Next: start a worker, or run")
+
+
+def test_another_tenant_s_rate_is_not_blamed(stage, settings):
+    def crawl(host):
+        if host == "b":
+            raise Defer("robots.txt", retry_after=3600)
+
+    settings.MAINTENANCE = {"RATES": {"host-a": "1/h"}}
+    task = stage.task("crawl", crawl, lease=[DB, "host-{host}"], key="{host}")
+    for host in "aab":
+        stage.call(task, host)
+    why = maintenance("why", "crawl", "--job", "b").out
+    assert ("It deferred itself" in why, "host-a" in why) == (True, False)
 
 
 def test_celery_s_rate_limit_is_told_from_a_rate(stage, settings):
