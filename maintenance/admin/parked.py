@@ -32,6 +32,6 @@ def parked_list(admin: StatusAdmin, request: HttpRequest, status: Status) -> Htt
         name=name,
         job=job or "",
         paging=page,
-        ahead=Ahead.of_task(status, task),
+        ahead=Ahead.of_task(status, task, [call.job.id for call in page.object_list]),
         rows=[(call, describe_stage(call, status.now or 0)) for call in page.object_list],
     )

@@ -39,8 +39,10 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
     jobs, job_id = bad_jobs([task] if task else []), wanted(request, "job")
     job = task.jobs().get(job_id) if task and job_id else None
     subject = (job.status if job else None) if job_id else task
-    holds, places = _holds(task), places_of(status, name, status.leases)
-    ahead = task and Ahead.of_task(status, task)
+    holds, queued = _holds(task), places_of(status, name, status.leases)
+    places = sorted(queued, key=lambda place: place.waiter.call.deadline)[:_MOST_LEASES]
+    shown = [job_id, *(place.waiter.call.job.id for place in places)]
+    ahead = task and Ahead.of_task(status, task, shown)
     expected = ahead.sentences(subject) if ahead and subject else []
     return admin.render(
         request,
@@ -62,7 +64,7 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         leases=task and leases_of(task)[:_MOST_LEASES],
         holds=holds[:_MOST_LEASES],
         unlisted_holds=len(holds[_MOST_LEASES:]),
-        places=sorted(places, key=lambda place: place.waiter.call.deadline)[:_MOST_LEASES],
+        places=places,
         costs=task_history.costs(status, name, within),
         streaks=streaks,
         runs=runs,

@@ -15,6 +15,8 @@ from .base import Subcommand, readable_status
 
 _HOUR, _DAY = 3600, 86400
 _MOST_HOURS = 31 * 24
+#: Of effort. Every turn is kept, so a month of a schedule that fires each second would take a GB.
+_MOST_DAYS = 7
 _MOST_ROWS = 100
 _MOST_NAMED = 5
 _TROUBLE = 2
@@ -50,7 +52,9 @@ class ShowForecast(Subcommand):
         if options.check and status.refusal:
             self.fail(status.refusal)
         scenario, omissions = read_scenario(status, options.hours, COMMAND)
-        parts = play(scenario.parts(), COMMAND.effort * max(1, options.hours / _DAY))
+        parts = play(
+            scenario.parts(), COMMAND.effort * min(max(1, options.hours / _DAY), _MOST_DAYS)
+        )
         jobs, leases = outlooks(parts), loads(scenario)
         caveats = _caveats(scenario, parts, omissions)
         if options.format == "json":
@@ -118,9 +122,9 @@ def _caveats(scenario: Scenario, parts: list[Played], omissions: list[str]) -> l
         if part.doubt and part.doubt.cause not in omissions:
             since = times.local(part.doubt.since)
             found.append(f"From {since}, waits for {leases} may be longer: {part.doubt.cause}.")
-    if not parts and (doubt := scenario.doubts.get("")) and doubt.cause not in omissions:
-        found.append(f"Something may be missing: {doubt.cause}.")
-    return found
+    played = {"", *scenario.leases()} if parts else set()
+    unplayed = {doubt.cause for lease, doubt in scenario.doubts.items() if lease not in played}
+    return found + [f"Something may be missing: {x}." for x in sorted(unplayed - {*omissions})]
 
 
 def _listed(names: list[str]) -> str:

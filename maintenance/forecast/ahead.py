@@ -1,6 +1,8 @@
 """The short forecast behind `why` and the admin's pages: expected starts, and a lease's future."""
 
 from collections.abc import Callable, Collection, Iterator
+from heapq import nsmallest
+from math import inf
 from typing import NamedTuple
 
 from maintenance.rules.calls import Call
@@ -16,6 +18,8 @@ from .scenario import job_label
 from .simulation import Played, play, waiter_key
 
 _DAY = 86400.0
+#: Each tenant's lease is played apart, and thousands would leave none of them any effort.
+_MOST_WAITS = 50
 
 
 class Expected(NamedTuple):
@@ -52,8 +56,15 @@ class Ahead:
         }
 
     @classmethod
-    def of_task(cls, status: Status, task: TaskStatus) -> "Ahead":
-        waits = [wait for wait in task.facts.waits if wait.calls]
+    def of_task(cls, status: Status, task: TaskStatus, shown: Collection[str] = ()) -> "Ahead":
+        """For the jobs whose ids are `shown`, its worst job, and those that have waited longest."""
+        named = dict.fromkeys([*shown, task.job_of(task.findings[0]).id])
+        first = {job: position for position, job in enumerate(named)}
+        waits = nsmallest(
+            _MOST_WAITS,
+            (wait for wait in task.facts.waits if wait.calls),
+            key=lambda wait: (first.get(wait.job.id, inf) if wait.job else inf, wait.since),
+        )
         jobs = {wait.job.id for wait in waits if wait.job}
         leases = {lease for wait in waits for lease in wait.lease_set}
         return cls(status, leases, lambda call: call.job.id in jobs)
@@ -82,7 +93,7 @@ class Ahead:
         job = task.job_of(task.findings[0]).id
         jobs = {wait.job.id for wait in task.facts.waits if wait.job}
         starts = [
-            (call.job.id != job, expected.at or float("inf"), call.place, call, expected)
+            (call.job.id != job, expected.at or inf, call.place, call, expected)
             for call, _ in self._waiting.values()
             if call.job.id in jobs and call.stage not in (Stage.EXPIRED, Stage.RESTORED)
             if (expected := self.start_of(call))

@@ -52,12 +52,10 @@ class SeriesReader:
                 self._omit(task.usual_leases, first_at, cause)
             if schedule.is_missed(self._now):
                 late = Doubt(self._now, f"a tick of `{schedule.name}` has not arrived")
-                self.doubts += [(job.lease_set, late) for job in jobs if job.lease_set]
+                self.doubts += [(job.lease_set, late) for job in jobs]
             expires_in = calls.expiry_of(schedule)
             found += [
-                Series(_tick(task, schedule, job), schedule, first_at, expires_in)
-                for job in jobs
-                if job.lease_set
+                Series(_tick(task, schedule, job), schedule, first_at, expires_in) for job in jobs
             ]
         self._room = max(0, self._room - len(found))
         return found
@@ -105,6 +103,9 @@ def _jobs(
     spec: Spec, schedule: Schedule, expected: ScheduledJob | None, seen: list[JobState]
 ) -> list[ScheduledJob]:
     """A hook may add a header to a tick, and a scheduler may send one tick for each tenant."""
+    # A `lease` function may work only in a worker. History then tells which leases it gives.
+    expected = expected if expected and expected.lease_set else None
+    seen = [state for state in seen if state.lease_set]
     if expected and (expected.job.kind == JobKind.KEYED or not seen):
         return [expected]
     # The job that the row describes has a state even if no tick has ever been of that job.

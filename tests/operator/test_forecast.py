@@ -7,11 +7,12 @@ import pytest
 from celery import Task
 from celery.schedules import crontab
 
-from maintenance import current_hold, shared
+from maintenance import Defer, current_hold, shared
 from maintenance.beat import tracking
 from maintenance.commands import forecast as command
 from maintenance.forecast import ahead
 from maintenance.models import Run
+from maintenance.rules.jobs import keyed
 from maintenance.store import write_access
 from maintenance.values import utc
 from tests.contract.stage import table_away
@@ -240,6 +241,15 @@ def test_a_bounded_forecast_says_so_and_calls_nothing_healthy(stage, monkeypatch
     assert (words in out, "No job is expected" in out) == (True, False)
 
 
+def test_a_month_costs_no_more_than_a_week(stage, monkeypatch):
+    monkeypatch.setattr(command, "COMMAND", command.COMMAND._replace(effort=5))
+    scheduled(stage, taking(stage, "sync", 60), cron(0, "*"))
+    day, week, month = (
+        forecast("--hours", length)["leases"][0]["played_until"] for length in ("1d", "7d", "31d")
+    )
+    assert day < week == month
+
+
 def test_a_silent_beat_leaves_only_its_own_leases_unsure(stage):
     task = stage.task("sync", lambda tenant: None, lease="{tenant}")
     scheduled(stage, task, every(1), "a", name="silent")
@@ -262,6 +272,29 @@ def test_a_schedule_that_it_cannot_see_is_named(stage):
     stage.task("backup")
     stage.app.conf.beat_schedule = {"nightly": {"task": "backup", "schedule": DAY}}
     assert forecast()["caveats"] == ["Left out: a schedule of backup has no PeriodicTask."]
+
+
+def test_a_lease_that_only_a_worker_can_name_comes_from_history_or_is_missed_aloud(stage):
+    context = {"tenant": "a"}
+    task = taking(stage, "sync", 2 * HOUR, lease=lambda *args: f"db-{context['tenant']}")
+    scheduled(stage, task, cron(0, 1))
+    scheduled(stage, taking(stage, "backup", 60, lease="db-a", max_wait=900), cron(0, 2))
+    context.clear()
+    add("new", task="sync", args="[1]", **cron(0, 1))
+    tracking.reconcile()
+    assert outlooks()["backup schedule"] == "starves"
+    assert forecast()["caveats"] == ["Left out: this process cannot tell which job `new` sends."]
+
+
+def test_a_lease_none_of_whose_calls_was_read_is_named(stage, monkeypatch):
+    def sync(tenant):
+        raise Defer("not yet", retry_after=HOUR)
+
+    task = stage.task("sync", sync, lease="{tenant}")
+    for tenant in "ab":
+        stage.call(task, tenant)
+    monkeypatch.setattr(command, "COMMAND", command.COMMAND._replace(parked_calls=1))
+    assert "Something may be missing: sync has too many parked calls." in forecast()["caveats"]
 
 
 @pytest.mark.parametrize("table", ["maintenance_call", "maintenance_run"])
@@ -316,6 +349,23 @@ def test_why_and_the_pages_give_each_waiting_call_its_expected_start(stage, admi
         assert "in 50 min" in str(rows(page, "queue"))
     first, second = rows(admin_client.get(url("task_parked", name="backup")), "parked")
     assert ("in 50 min" in first, "in 70 min" in second) == (True, True)
+
+
+def test_many_waiting_tenants_do_not_use_up_the_forecast_of_the_one_asked_about(
+    stage, settings, admin_client, monkeypatch
+):
+    monkeypatch.setattr(ahead, "PAGE", ahead.PAGE._replace(effort=60))
+    monkeypatch.setattr(ahead, "_MOST_WAITS", 2)
+    settings.MAINTENANCE = {"RATES": {"api-*": "1/h"}}
+    fetch = stage.task("fetch", lambda n: None, lease=[shared("db"), "api-{n}"], key="t{n}")
+    for tenant in [*range(30)] * 2:
+        stage.call(fetch, tenant)
+    exact = re.compile(r"Its next call is expected to start in [^,]*, at [^,]*\.\s")
+    assert exact.search(maintenance("why", "fetch").out)
+    last = keyed("fetch", "t29").id
+    assert exact.search(words(admin_client.get(url("task_detail", name="fetch", job=last))))
+    (row,) = rows(admin_client.get(url("task_parked", name="fetch", job=last)), "parked")
+    assert re.search(r"in \d+ (min|h)( \d+ s)? Drop$", row)
 
 
 def test_progress_tells_more_than_history(stage):
