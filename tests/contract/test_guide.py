@@ -85,7 +85,7 @@ def test_watching(stage, example):
 
 
 def test_a_shared_lease(stage, example):
-    example.run("Share a lease")
+    example.run("Take turns with a lease")
     with busy("heavy"):
         assert stage.call(example.backup).state == "DEFERRED"
     stage.work()
@@ -279,7 +279,7 @@ def test_backup_and_restore(stage, example):
 
 
 def test_the_tests(example):
-    example.run("Share a lease").run("Let a long job step aside").run("Test your tasks")
+    example.run("Take turns with a lease").run("Let a long job step aside").run("Test your tasks")
     example.test_backup_waits_for_the_sync(None)
     example.test_sync_resumes_after_every_checkpoint(None)
     assert example.sync.call_count == 3
