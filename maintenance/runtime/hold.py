@@ -106,6 +106,12 @@ class Hold:
         if self._progress:
             self._progress.fail(reason)
 
+    @property
+    def _in_guarded_run(self) -> bool:
+        """Whether this is a block of a run that can be deferred, which a watched one cannot."""
+        around = self._progress
+        return bool(around and (around.leases or around._in_guarded_run))
+
     def _store(self, text: str | None, report: Report | None) -> None:
         if text is not None:
             self._cursor, self._cursor_known, self._unsaved = text, True, not self._inline

@@ -142,7 +142,9 @@ class Runner:
             elif isinstance(error, SystemExit | KeyboardInterrupt):
                 return Ending(Result.FAILED, type(error).__name__)
             # These are on their way to the run around this one.
-            elif isinstance(error, StepAside) or (isinstance(error, Defer) and hold._progress):
+            elif isinstance(error, StepAside) or (
+                isinstance(error, Defer) and hold._in_guarded_run
+            ):
                 return Ending(Result.IGNORED)
         if ending.result == Result.IGNORED and hold._stored_failure:
             return Ending(Result.FAILED, hold._failure or REPORTED + hold._stored_failure)

@@ -14,7 +14,7 @@ from django.core.checks import run_checks
 from django.db import IntegrityError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
-from maintenance import Defer, LeasedTask, current_hold, hold
+from maintenance import Defer, Deferred, LeasedTask, current_hold, hold
 from maintenance.beat import watching
 from maintenance.celery import internals
 from maintenance.celery.guard import guard_of
@@ -365,6 +365,24 @@ def test_a_lease_inside_and_around_a_watched_run(stage):
         assert task() == outer.fence
     with busy("heavy"):
         assert stage.call(task).state == "FAILURE"
+
+
+def test_a_block_that_defers_inside_a_watched_run_raises_deferred(stage, watched):
+    def body():
+        with pytest.raises(Deferred, match="later"), hold("heavy", name="inner"):
+            raise Defer("later")
+        return "done"
+
+    assert stage.tick(watched(body)).get() == "done"
+    assert results() == ["deferred", "succeeded"]
+
+
+def test_a_watched_block_passes_a_deferral_on_to_the_guarded_run_around_it(stage):
+    def body():
+        with hold([], name="report"), hold("other", name="inner"):
+            raise Defer("later")
+
+    assert stage.call(stage.task("sync", body)).info["reason"] == "later"
 
 
 def test_a_program_with_no_lease(new_site):
