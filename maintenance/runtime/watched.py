@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from maintenance.exceptions import Defer, LeaseLost
+from maintenance.exceptions import Defer, LeaseLost, StoreUnavailableError
 from maintenance.rules.arrivals import Arrival
 from maintenance.rules.calls import Call
 from maintenance.rules.endings import Ending
@@ -72,7 +72,13 @@ class WatchedRun(Runner):
         if self._written is None and not self._wanted():
             self._wanted = None
             return
-        watching.record(seen)
+        try:
+            watching.record(seen)
+        except StoreUnavailableError:
+            raise
+        except Exception:
+            heartbeat.let_go(self._life)  # it is not tried again, and must not look alive for ever
+            raise
         self._written = seen
         if seen.ending:
             heartbeat.let_go(self._life)

@@ -25,10 +25,10 @@ from maintenance.rules.arrivals import Arrival
 from maintenance.rules.endings import Ending
 from maintenance.rules.leases import Leases
 from maintenance.rules.records import Result, Scope
-from maintenance.runtime import recorder
+from maintenance.runtime import heartbeat, recorder
 from maintenance.runtime.inline import inline_call, this_process
 from maintenance.status.current import read_status
-from maintenance.store import orm
+from maintenance.store import orm, transactions
 from maintenance.store.watching import Sighting, record
 from maintenance.testing import busy
 from tests.harness.waiting import wait_until
@@ -258,6 +258,21 @@ def test_a_late_end_hides_no_later_one_but_takes_back_its_own_loss(stage):
     for _ in range(2):  # as when the reply to its commit is lost
         record(silent._replace(ending=Ending(Result.SUCCEEDED)))
     assert (state("report"), len(results())) == ("ok", 7)
+
+
+def test_a_run_whose_end_is_refused_does_not_go_on_showing_signs_of_life(stage, monkeypatch):
+    def refuse(*_):
+        raise IntegrityError
+
+    run = stage.start(stage.task("report", lease=[], lease_ttl=1000))
+    with monkeypatch.context() as broken:
+        broken.setattr(transactions, "save", refuse)
+        run.end()
+        recorder.wait()
+    assert run.result.get() == "held"
+    assert run.hold._call.token not in heartbeat._current().renewals
+    stage.pass_time(2000)
+    assert (results(), state("report")) == (["lost"], "failing")
 
 
 def test_a_call_parked_before_its_guard_came_off_runs_once(stage, settings):
