@@ -37,8 +37,10 @@ def record(seen: Sighting) -> None:
         call = decision.calls.get(own.id)
         if call is None:
             # The reply to a commit may have been lost. A run taken for lost gets its true end.
-            if seen.ending and any(run.result != Result.LOST for run in tx.reader.results(own.id)):
-                return
+            if seen.ending and (earlier := tx.reader.results(own.id)):
+                if any(run.result != Result.LOST for run in earlier):
+                    return
+                tx.session.delete("maintenance_run", "call_id", [own.id])
             call = watching.start(decision, seen.arrival, seen.started_at + offset)
             registry.note_run(tx.session, seen.spec, decision.now, succeeded=False)
             for name in seen.schedules:

@@ -257,7 +257,7 @@ def test_a_late_end_hides_no_later_one_but_takes_back_its_own_loss(stage):
     assert results()[-2:] == ["lost", "ignored"]
     for _ in range(2):  # as when the reply to its commit is lost
         record(silent._replace(ending=Ending(Result.SUCCEEDED)))
-    assert (state("report"), len(results())) == ("ok", 7)
+    assert (state("report"), len(results())) == ("ok", 6)
 
 
 def test_a_run_whose_end_is_refused_does_not_go_on_showing_signs_of_life(stage, monkeypatch):
@@ -273,6 +273,15 @@ def test_a_run_whose_end_is_refused_does_not_go_on_showing_signs_of_life(stage, 
     assert run.hold._call.token not in heartbeat._current().renewals
     stage.pass_time(2000)
     assert (results(), state("report")) == (["lost"], "failing")
+
+
+def test_a_run_that_was_taken_for_lost_is_on_record_once(stage):
+    run = stage.start(stage.task("report", lease=[], lease_ttl=1000))
+    Call.objects.update(token="another")  # as if its renewals were cut off
+    stage.pass_time(2000)
+    assert results() == ["lost"]
+    run.end()
+    assert (results(), state("report")) == (["succeeded"], "ok")
 
 
 def test_a_call_parked_before_its_guard_came_off_runs_once(stage, settings):
