@@ -2,6 +2,7 @@ import pytest
 
 from maintenance import Deferred, current_hold, hold, shared
 from maintenance.models import Run
+from maintenance.store.sweeping import apply_deploy
 from maintenance.testing import busy
 from tests.operator.command_tools import maintenance
 
@@ -200,10 +201,10 @@ def test_a_deploy_that_adds_a_rate_applies_to_parked_calls(stage, settings):
 
 
 @pytest.mark.parametrize("rates", [{}, {"api": "100/h"}])
-def test_a_raised_rate_serves_parked_calls_as_soon_as_a_new_one_comes(stage, settings, rates):
+def test_a_raised_rate_serves_parked_calls_as_soon_as_a_new_worker_starts(stage, settings, rates):
     fetch = stage.task("fetch", lease=API)
     for _ in range(5):
         stage.call(fetch)
     settings.MAINTENANCE = {"RATES": rates}
-    stage.call(fetch)
-    assert runs_after(stage, 0) == 6
+    apply_deploy([])
+    assert runs_after(stage, 0) == 5
