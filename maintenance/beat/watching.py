@@ -66,7 +66,7 @@ def _begin(task: Any, args: Any, kwargs: Any, **_: Any) -> None:
     from_beat = TICK_HEADER in headers or SCHEDULE_HEADER in headers
     if from_beat:
         _on_record.names |= {task.name}
-    sure = isinstance(task, LeasedTask) or task.name in _on_record.names
+    sure = from_beat or isinstance(task, LeasedTask) or task.name in _on_record.names
     # During an outage, the calls of busy tasks that nobody watches must not crowd out the rest.
     if not (sure or (_on_record.may_have(task.name) and recorder.has_room(share=0.1))):
         return
