@@ -88,7 +88,7 @@ class _Simulation:
         self._expired: set[str] = set()
         self._agenda: list[tuple[float, int, Callable[[_Run], None], _Run]] = []
         #: Ids of the runs that will step aside as soon as they have cause to.
-        self._watchful: dict[str, None] = {}
+        self._ready_to_yield: dict[str, None] = {}
         self._wakes = deque(call.id for call in scenario.calls if call.stage in WAKING)
         doubts = map(scenario.doubts.get, ["", *scenario.leases()])
         self._first_doubt = min((d for d in doubts if d and d.since < scenario.end), default=None)
@@ -163,8 +163,8 @@ class _Simulation:
         for _, after in changes.calls:
             if after and after.kind == Kind.INLINE and after.stage == Stage.GRANTED:
                 self._wakes.append(after.id)  # it gets no wake, but polls
-        for call_id in list(self._watchful):
-            self._look_around(self._runs[call_id])
+        for call_id in list(self._ready_to_yield):
+            self._plan_yield(self._runs[call_id])
         self._effort += _DECISION_EFFORT + memory.calls_read - read
         return value
 
@@ -202,9 +202,9 @@ class _Simulation:
         self._plan(run.turn.end, self._finish, run)
         if yields_after is not None:
             # A pause counts at once, and a rival only once the time slice is used.
-            self._plan(max(now, _slice_end(call)), self._look_around, run)
+            self._plan(max(now, _slice_end(call)), self._plan_yield, run)
             if self._memory.pauses():
-                self._look_around(run)
+                self._plan_yield(run)
         window = window_from(call.options.window) if call.options.stay_in_window else None
         if window and pace and not pace.overstays and call.kind != Kind.INLINE:
             closes_at = window.next_change(now) if window.is_open(now) else now
@@ -221,12 +221,12 @@ class _Simulation:
         if moment <= run.turn.end:
             heappush(self._agenda, (moment, next(self._numbers), act, run))
 
-    def _look_around(self, run: _Run) -> None:
+    def _plan_yield(self, run: _Run) -> None:
         call = run.turn.call
         if self._cause_to_yield(call) is None:
-            self._watchful[call.id] = None
+            self._ready_to_yield[call.id] = None
         else:
-            self._watchful.pop(call.id, None)
+            self._ready_to_yield.pop(call.id, None)
             self._plan(self._memory.time + (run.yields_after or 0), self._checkpoint, run)
 
     def _cause_to_yield(self, call: Call) -> str | None:
@@ -243,7 +243,7 @@ class _Simulation:
     def _checkpoint(self, run: _Run) -> None:
         call = run.turn.call
         if (rival := self._cause_to_yield(call)) is None:
-            self._watchful[call.id] = None
+            self._ready_to_yield[call.id] = None
         else:
             self._work_left[call.id] = run.turn.end - self._memory.time
             self._end(run, Ending(Result.YIELDED, block=Block(Reason.YIELDED, rival)))
@@ -254,7 +254,7 @@ class _Simulation:
     def _end(self, run: _Run, ending: Ending) -> None:
         call_id = run.turn.call.id
         del self._runs[call_id]
-        self._watchful.pop(call_id, None)
+        self._ready_to_yield.pop(call_id, None)
         self._turns.append(run.turn._replace(end=self._memory.time))
         self._decide(lambda d: [end_run(d, call, ending) for call in d.calls.among([call_id])])
 

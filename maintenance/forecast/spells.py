@@ -51,7 +51,7 @@ class Spells:
         self._windows = [w for w in map(window_from, {o.window for o in options}) if w]
         #: For this long after a run, the rules still take it into account.
         periods = (rate.seconds for rate in map(scenario.rates, scenario.leases()) if rate)
-        self._echo = max([0, *periods, *(o.min_interval or 0 for o in options)])
+        self._lookback = max([0, *periods, *(o.min_interval or 0 for o in options)])
         self._last_pause_end = max((pause.ends_at for pause in scenario.pauses), default=-inf)
         self._known = defaultdict[object, deque[_Spell]](lambda: deque(maxlen=_REMEMBERED))
         #: Of the spell being played: its key, and where its ticks and its turns begin.
@@ -68,7 +68,7 @@ class Spells:
     def at_rest(self, now: float) -> int:
         """Nothing holds or waits. Copy the next spell if it is known, and say how large it was."""
         moment, number = self._tick(self._taken)
-        if moment == inf or moment < max(now + self._echo, self._last_pause_end):
+        if moment == inf or moment < max(now + self._lookback, self._last_pause_end):
             return 0
         self._remember(now)
         key = number, *(window.is_open(moment) for window in self._windows)
@@ -100,7 +100,7 @@ class Spells:
             if coming != number or abs(coming_at - then - shift) > _SAME_MOMENT:
                 return False
         following_at = self._tick(self._taken + len(spell.ticks))[0]
-        return following_at >= end + self._echo and self._is_steady(moment, end)
+        return following_at >= end + self._lookback and self._is_steady(moment, end)
 
     def _is_steady(self, start: float, end: float) -> bool:
         """Whether no window changes in between, and the forecast goes on beyond."""
