@@ -164,6 +164,20 @@ def revert_schedules(apps: Any, editor: Any) -> None:
     _rows(apps, editor, "ScheduleState").update(timing=None)
 
 
+def _merge_jobs(apps: Any, editor: Any) -> None:
+    """Release 0.1 has one state for each lease set, and a success there clears no other."""
+    states = _rows(apps, editor, "JobState")
+    merged: dict[str, Any] = {}
+    for state in states.order_by(F("failed_at").desc(nulls_last=True)):
+        state.id = digest(state.task, *json.loads(state.lease_set))
+        kept = merged.setdefault(state.id, state)
+        for name, pick in (("succeeded_at", max), ("refused_since", min)):
+            moments = filter(None, (getattr(kept, name), getattr(state, name)))
+            setattr(kept, name, pick(moments, default=None))
+    states.all().delete()
+    states.bulk_create(merged.values(), batch_size=1000)
+
+
 def prepare_way_back(apps: Any, editor: Any) -> None:
     """The app refuses to migrate back while calls are parked, so only holds and leftovers go."""
     for model in ("Call", "Claim", "Message", "Alarm"):
@@ -172,8 +186,14 @@ def prepare_way_back(apps: Any, editor: Any) -> None:
     tasks = _rows(apps, editor, "Task")
     for name, text in list(tasks.values_list("name", "spec")):
         spec = json.loads(text)
+        if spec["fixed"] and not spec["leases"]:
+            # Release 0.1 would miss every tick of a watched task, and call it overdue.
+            tasks.filter(name=name).delete()
+            _rows(apps, editor, "JobState").filter(task=name).delete()
+            continue
         old = {key: spec[key] for key in ("max_wait", "leases", "fixed", "stale_after", "app")}
         tasks.filter(name=name).update(spec=json.dumps({**old, "start_window": spec["window"]}))
+    _merge_jobs(apps, editor)
 
 
 class Migration(migrations.Migration):

@@ -15,8 +15,10 @@ from django.db.migrations.loader import MigrationLoader
 from kombu import Exchange, Queue
 
 from maintenance import current_hold, models
+from maintenance.rules.digests import digest
 from maintenance.rules.options import Options
 from maintenance.rules.spec import Spec
+from maintenance.runtime import recorder
 from maintenance.status.current import read_status
 from maintenance.store import registry
 from tests.operator.command_tools import maintenance
@@ -40,7 +42,7 @@ def restored(rows, migration):
             values = {name: field(name).to_python(v) for name, v in row["fields"].items()}
             key = None if model._meta.auto_field else row["pk"]
             model(pk=key, **values).save(force_insert=True)
-        yield
+        yield old
     finally:
         call_command("migrate", "maintenance", verbosity=0)
 
@@ -70,6 +72,31 @@ def test_a_task_that_a_new_worker_registered_before_the_migration_is_kept(stage)
     with restored([], "0001_initial"):
         registry.register([spec])
     assert read_status().task("early").facts.spec == spec
+
+
+def test_going_back_leaves_only_alarms_that_version_0_1_can_clear(stage):
+    def report(tenant, name):
+        return 1 / (name == "good")
+
+    keyed = stage.task("report", report, lease="tenant-{tenant}", key="{name}", stale_after=60)
+    for call in [(1, "good"), (1, "bad"), (1, "worse"), (2, "other")]:
+        stage.call(keyed, *call)
+    stage.call(stage.task("watched", lambda: 1 / 0, lease=[]))
+    recorder.wait()
+    assert state("watched") == "failing"
+    jobs = {job.name: job for job in models.JobState.objects.all()}
+
+    with restored([], "0001_initial") as old:
+        tasks = old.get_model("maintenance", "Task").objects.values_list("name", flat=True)
+        assert ("report" in tasks, "watched" in tasks) == (True, False)
+        rows = old.get_model("maintenance", "Standing").objects
+        assert {row.id: (row.succeeded_at, row.failed_at) for row in rows.all()} == {
+            digest("report", "tenant-1"): (jobs["good"].succeeded_at, jobs["worse"].failed_at),
+            digest("report", "tenant-2"): (None, jobs["other"].failed_at),
+        }
+    assert state("report") == "failing"
+    stage.call(keyed, 1, "good"), stage.call(keyed, 2, "good")
+    assert state("report") == "ok"
 
 
 EVERY_STAGE = read("stored_by_0_1_every_stage.json")
