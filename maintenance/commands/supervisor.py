@@ -93,6 +93,7 @@ def _supervise(channel: socket.socket, group: int, kill_after: float, argv: list
         return
     report(STARTED, program.pid)
     code, received = _relay(channel, program.pid)
+    signal.set_wakeup_fd(-1)  # The relay has closed that socket, and children have yet to end.
     itself, ending = psutil.Process(), _asks_to_end(received)
     if code is not None and WIND_DOWN in received and not ending:
         # Its children get all the time they need, unless `run` leaves or is told to end.

@@ -69,6 +69,7 @@ def test_the_program_and_its_children_are_stopped(new_site, blow):
         site.manage("maintenance", "release", "heavy", "--fence", str(fence))
     assert run.wait() == {"kill": -signal.SIGKILL, "release": 76}.get(blow, 128 + signal.SIGKILL)
     site.wait_until(lambda: not any(map(alive, processes)), "the program's processes to end")
+    assert "Traceback" not in run.log
 
 
 def test_a_command_re_enters_the_hold_only_while_it_lasts(new_site):
