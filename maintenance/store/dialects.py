@@ -11,9 +11,11 @@ _LOCK_SECONDS = 10
 _NETWORK_SECONDS = 15
 _CONNECT_SECONDS = 5
 _JOINED_LENGTH = f"group_concat_max_len = {2**20}"
-POSTGRESQL_TIMEOUTS = (
+POSTGRESQL_SETTINGS = (
     f"idle_in_transaction_session_timeout = {IDLE_SECONDS * 1000}",
     f"lock_timeout = {_LOCK_SECONDS * 1000}",
+    # Until a backlog has been analyzed, the planner would read all of it to find its first rows.
+    "enable_bitmapscan = off",
 )
 
 
@@ -57,7 +59,7 @@ DIALECTS = {
         # SET LOCAL, because PgBouncer may give the session to another client after the commit.
         begin=(
             "BEGIN ISOLATION LEVEL READ COMMITTED",
-            *(f"SET LOCAL {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
+            *(f"SET LOCAL {setting}" for setting in POSTGRESQL_SETTINGS),
         ),
         default_options={
             "connect_timeout": _CONNECT_SECONDS,

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from itertools import count
 
-from .dialects import POSTGRESQL_TIMEOUTS
+from .dialects import POSTGRESQL_SETTINGS
 
 _MOST_PREPARED = 200
 #: A statement is prepared at its tenth use, so that rare ones do not fill the server's memory.
@@ -28,8 +28,8 @@ SESSION_SETUP = (
     "SET enable_seqscan = off",
     # The cost penalty that this puts on unavoidable scans would trigger JIT compilation.
     "SET jit = off",
-    # Setting the timeouts here saves doing so in every transaction.
-    *(f"SET {timeout}" for timeout in POSTGRESQL_TIMEOUTS),
+    # Setting these here saves doing so in every transaction.
+    *(f"SET {setting}" for setting in POSTGRESQL_SETTINGS),
 )
 
 

@@ -219,9 +219,11 @@ class Reader:
         self._session.expect(*_backlog_queries(call))
 
     def waking(self, task: str, app: str, queue: str, limit: int) -> list[str]:
+        # COALESCE keeps the planner from the task's index, which lists its whole backlog.
         rows = self._session.select(
-            "SELECT id FROM maintenance_call WHERE wake_at > 0 AND task = %s AND queue = %s "
-            f"AND app = %s AND stage <> '{Stage.DROPPED}' ORDER BY wake_at LIMIT {limit}",
+            "SELECT id FROM maintenance_call WHERE wake_at > 0 AND COALESCE(task, '') = %s "
+            f"AND queue = %s AND app = %s AND stage <> '{Stage.DROPPED}' "
+            f"ORDER BY wake_at LIMIT {limit}",
             *(task, queue, app),
         )
         return [call_id for (call_id,) in rows]

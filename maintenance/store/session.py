@@ -182,7 +182,7 @@ class Session:
         else:
             begin, commit = self.dialect.begin, self.dialect.commit
             if self.prepared:
-                begin = begin[:1]  # SESSION_SETUP has set the timeouts already.
+                begin = begin[:1]  # SESSION_SETUP has made the settings already.
             rollback = ("ROLLBACK", *commit[1:])
         self._results.clear()
         self._queued += map(Statement, begin)
