@@ -19,6 +19,7 @@ from maintenance.rules.records import Pause, Scope, StreakEnd
 from maintenance.rules.stages import WAKING, Stage
 from maintenance.store import database, operations, orm, sweeping
 from maintenance.store.auditing import Operator
+from maintenance.store.batching import batches
 from maintenance.wording import plural
 
 from . import actions
@@ -89,8 +90,8 @@ def _requeue(parked: list[Parked], new_name: str | None, by: Operator) -> Counte
         detail = plural(count, "call") + (f" as {new_name}" if new_name else "")
         operations.record(by, "requeue", Scope.TASK, name, detail)
     counts = Counter[str]()
-    for start in range(0, len(parked), sweeping.BATCH):
-        calls = operations.still_parked([c.id for c in parked[start : start + sweeping.BATCH]])
+    for batch in batches(parked, sweeping.BATCH):
+        calls = operations.still_parked([call.id for call in batch])
         requeueing.requeue(calls, new_name)
         counts.update(call.task for call in calls if call.has_message)
     return counts

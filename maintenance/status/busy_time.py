@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from maintenance.conf import config
 from maintenance.store import database
+from maintenance.store.batching import batches
 from maintenance.store.reading import CLAIMED_CALLS
 from maintenance.store.session import marks
 
@@ -37,10 +38,9 @@ _SUMS = """
 
 def busy_seconds(leases: Collection[str], since: float, until: float) -> dict[str, float]:
     """A plain hold counts for its slot's part, and any time with a shared one counts in full."""
-    busy, names = defaultdict[str, float](float), list(leases)
+    busy = defaultdict[str, float](float)
     since, until = float(since), float(until)
-    for first in range(0, len(names), _LEASES_PER_QUERY):
-        some = names[first : first + _LEASES_PER_QUERY]
+    for some in batches(list(leases), _LEASES_PER_QUERY):
         with database.django_connection().cursor() as cursor:
             sql = _SUMS.format(leases=marks(some), claimed_calls=CLAIMED_CALLS)
             cursor.execute(sql, [since, since, until, until, *some, since, *some, since, until])

@@ -6,7 +6,7 @@ range, however much other history there is.
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import sub
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from django.db.models.functions import Greatest, Least
 from maintenance.models import Run, Task
 from maintenance.rules.records import Result
 from maintenance.store import database
+from maintenance.store.batching import batches
 from maintenance.store.dialects import Dialect, dialect_of
 from maintenance.store.session import marks
 
@@ -69,8 +70,8 @@ def read_run_totals(since: float, until: float, now: float) -> RunTotals:
     totals = RunTotals([], defaultdict(Successes, _last_successes(since)), [])
     touching = Run.objects.filter(ended_at__gt=since, ended_at__lte=now, started_at__lt=until)
     every = [task for (task,) in _select(_dialect().tasks_with_runs)]
-    for start in range(0, len(every), _TASKS_PER_QUERY):
-        rows = _add_leases(totals, touching, every[start : start + _TASKS_PER_QUERY], since, until)
+    for tasks in batches(every, _TASKS_PER_QUERY):
+        rows = _add_leases(totals, touching, tasks, since, until)
         for page in _pages(rows, since, until):
             for task, moments in _success_times(*page):
                 totals.successes[task] = totals.successes[task].followed_by(moments)
@@ -80,7 +81,7 @@ def read_run_totals(since: float, until: float, now: float) -> RunTotals:
 
 
 def _add_leases(
-    totals: RunTotals, runs: QuerySet[Run], tasks: list[str], since: float, until: float
+    totals: RunTotals, runs: QuerySet[Run], tasks: Sequence[str], since: float, until: float
 ) -> dict[str, int]:
     """Returns how many rows each task has. Grouping by task needs no sort, so that comes first."""
     held = {

@@ -1,6 +1,6 @@
 """Each job's alarm, and the outbox of its alerts."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -14,6 +14,7 @@ from maintenance.rules.records import JobState
 from maintenance.rules.states import State
 
 from . import database, orm
+from .batching import batches
 from .rows import names_from
 from .session import Session, marks
 
@@ -108,7 +109,7 @@ def store(
                 due_at=seen.version + 1
             ):
                 return False
-            for ids in _batches(list(seen.of_tasks)):
+            for ids in batches(list(seen.of_tasks), _BATCH):
                 models.Alarm.objects.filter(id__in=ids).delete()
             models.Alarm.objects.bulk_create(
                 rows,
@@ -124,7 +125,7 @@ def store(
                 for target in targets
             )
             # A newer failure of one of these jobs goes too: it falls within the open incident.
-            for ids in _batches([failure.job.id for failure in seen.failures]):
+            for ids in batches([failure.job.id for failure in seen.failures], _BATCH):
                 models.Failure.objects.filter(id__in=ids).delete()
     except IntegrityError:
         return False
@@ -137,14 +138,10 @@ def note_cleared(session: Session, job_ids: Sequence[str]) -> None:
     session.write(
         "UPDATE maintenance_periodicstep SET due_at = due_at + 1 WHERE name = %s", _VERSION
     )
-    for ids in _batches(job_ids):
+    for ids in batches(job_ids, _BATCH):
         sql = f"UPDATE maintenance_alarm SET cleared = %s WHERE id IN ({marks(ids)})"
         session.write(sql, True, *ids)
         session.delete("maintenance_failure", "id", ids)
-
-
-def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
 
 
 @orm.on_own_connection

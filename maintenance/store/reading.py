@@ -9,6 +9,7 @@ from maintenance.rules.rates import StartLog
 from maintenance.rules.records import JobState, PastRun, Pause, Result, Streak
 from maintenance.rules.stages import Stage
 
+from .batching import batches
 from .locks import Locks, Reach
 from .rows import (
     CALL_COLUMNS,
@@ -24,6 +25,7 @@ from .secondary_heartbeat import alive_until
 from .session import Row, Session, Statement, marks
 
 CLAIMED_CALLS = "maintenance_claim q JOIN maintenance_call c ON c.id = q.call_id"
+_LOGS_PER_QUERY = 10_000
 
 
 def calls_query(ids: Collection[str]) -> Statement:
@@ -146,6 +148,16 @@ def _backlog_queries(call: Call) -> list[Statement]:
 def glance(session: Session) -> "Reader":
     """For the clock, pauses and history, which can be read without any lock."""
     return Reader(session, Locks(session, Reach.LEASES, ()))
+
+
+def read_start_logs(session: Session, leases: Sequence[str]) -> dict[str, StartLog]:
+    """By lease, for those that have one. It takes no lock."""
+    sql = "SELECT lease, entries, matters_until FROM maintenance_startlog WHERE lease IN"
+    return {
+        row[0]: start_log_from(row[1:])
+        for batch in batches(leases, _LOGS_PER_QUERY)
+        for row in session.select(f"{sql} ({marks(batch)})", *batch)
+    }
 
 
 def extend_by_heartbeat(session: Session, call: Call) -> None:

@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from maintenance.rules.jobs import JobKind
 from maintenance.rules.rates import StartLog
 from maintenance.rules.records import JobState, Result
 
 from . import database
-from .rows import JOB_STATE_COLUMNS, job_state_from, start_log_from
+from .batching import batches
+from .reading import read_start_logs
+from .rows import JOB_STATE_COLUMNS, job_state_from
 from .session import Row, Statement, marks
 
-T = TypeVar("T")
 CALLS_PER_JOB = 10
 #: SQLite joins at most 500 queries in one, and takes at most 32,766 parameters.
 _TASKS_AT_ONCE, _IDS_AT_ONCE = 100, 5000
@@ -74,7 +75,7 @@ def earlier_holds(call_ids: Sequence[str], limit: int) -> list[EarlierHold]:
     )
     rows = (
         row
-        for ids in _batches(call_ids, _IDS_AT_ONCE)
+        for ids in batches(call_ids, _IDS_AT_ONCE)
         for row in _select(
             f"SELECT call_id, arrived_at, ended_at, ended_at - started_at, result, "
             f"ended_at - ({following}) FROM maintenance_run r "
@@ -98,9 +99,7 @@ def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:
 
 
 def start_logs(leases: Sequence[str]) -> dict[str, StartLog]:
-    sql = "SELECT lease, entries, matters_until FROM maintenance_startlog WHERE lease IN ({})"
-    batches = (_select(sql.format(marks(x)), *x) for x in _batches(leases, _IDS_AT_ONCE))
-    return {row[0]: start_log_from(row[1:]) for rows in batches for row in rows}
+    return database.status.run(lambda session: read_start_logs(session, leases)) if leases else {}
 
 
 def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:
@@ -118,14 +117,10 @@ def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:
 
 
 def _rows(queries: Sequence[Statement]) -> Iterator[Row]:
-    for batch in _batches(queries, _TASKS_AT_ONCE):
+    for batch in batches(queries, _TASKS_AT_ONCE):
         sql = " UNION ALL ".join(f"SELECT * FROM ({query.sql}) latest" for query in batch)
         yield from _select(sql, *(param for query in batch for param in query.params))
 
 
 def _select(sql: str, *params: object) -> list[Row]:
     return database.status.run(lambda session: session.select(sql, *params))
-
-
-def _batches(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[start : start + size] for start in range(0, len(items), size))

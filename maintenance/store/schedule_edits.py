@@ -14,6 +14,7 @@ from maintenance.rules.schedules import ScheduleState
 from maintenance.rules.stages import WAITING, Stage
 
 from . import alerts, schedule_rows
+from .batching import batches
 from .rows import UNSTARTED_STAGES, names_from
 from .schedule_rows import COLUMNS, TABLE
 from .session import marks
@@ -39,8 +40,7 @@ def apply(
     def store(batch: Sequence[Edit]) -> list[Resend]:
         return decide(lambda tx: _Batch(tx, lease_sets, twin_key).store(batch))
 
-    batches = (edits[start : start + BATCH] for start in range(0, len(edits), BATCH))
-    return [resend for batch in batches for resend in store(batch)]
+    return [resend for batch in batches(edits, BATCH) for resend in store(batch)]
 
 
 class _Batch:

@@ -14,7 +14,7 @@ from maintenance.rules.stages import CLAIMING, Stage
 from maintenance.rules.states import Facts, WaitingWork
 
 from . import database, restores, write_access
-from .reading import extend_by_heartbeat, glance
+from .reading import extend_by_heartbeat, glance, read_start_logs
 from .registry import spec_from
 from .rows import (
     CALL_COLUMNS,
@@ -25,12 +25,9 @@ from .rows import (
     call_from,
     job_state_from,
     names_from,
-    start_log_from,
     streak_from,
 )
 from .session import Session, marks
-
-_LOGS_PER_QUERY = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,14 +124,8 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
 
 
 def _start_logs(session: Session, leases: set[str]) -> dict[str, StartLog]:
-    logs = dict.fromkeys(leases, StartLog())
     rated = list(filter(config().rate_of, leases)) if config().rates else []
-    sql = "SELECT lease, entries, matters_until FROM maintenance_startlog WHERE lease IN"
-    for first in range(0, len(rated), _LOGS_PER_QUERY):
-        some = rated[first : first + _LOGS_PER_QUERY]
-        for row in session.select(f"{sql} ({marks(some)})", *some):
-            logs[row[0]] = start_log_from(row[1:])
-    return logs
+    return dict.fromkeys(leases, StartLog()) | read_start_logs(session, rated)
 
 
 def _read_calls(

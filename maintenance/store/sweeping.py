@@ -14,6 +14,7 @@ from maintenance.rules.spec import Spec
 from maintenance.rules.stages import Granted, Stage
 
 from . import database
+from .batching import batches
 from .rows import UNSTARTED_STAGES, WAITING_STAGES
 from .session import Session, marks
 from .transactions import Transaction, decide
@@ -54,8 +55,8 @@ def in_batches(call_ids: Sequence[str], event: Callable[[Decision, list[Call]], 
     def apply(batch: Sequence[str]) -> None:
         decide(lambda tx: event(tx.decision, tx.decision.calls.among(batch)))
 
-    for start in range(0, len(call_ids), BATCH):
-        apply(call_ids[start : start + BATCH])
+    for batch in batches(call_ids, BATCH):
+        apply(batch)
 
 
 def ids_where(condition: str, *params: object) -> list[str]:
@@ -69,9 +70,7 @@ def cancel(call_ids: Sequence[str], how: StreakEnd) -> None:
 
 def cancel_revoked(task_ids: Collection[str]) -> None:
     """Cancel the parked calls that have one of these Celery ids."""
-    wanted = list(task_ids)
-    for start in range(0, len(wanted), 5000):
-        batch = wanted[start : start + 5000]
+    for batch in batches(list(task_ids), 5000):
         parked = f"task_id IN ({marks(batch)}) AND stage IN ({UNSTARTED_STAGES})"
         cancel(ids_where(parked, *batch), StreakEnd.REVOKED)
 
