@@ -40,7 +40,7 @@ def further_back(tasks: Collection[str], limit: int) -> list[Call]:
 
 def count_parked(task: str, job_ids: Collection[str] | None) -> int:
     sql = f"SELECT COUNT(*) FROM maintenance_call c WHERE {_of_jobs(job_ids)}"
-    return int(database.status.run(lambda s: s.select(sql, task, *job_ids or ()))[0][0])
+    return int(database.status.select(sql, task, *job_ids or ())[0][0])
 
 
 def jobs_set_aside(task: str) -> list[JobState]:
@@ -57,4 +57,4 @@ def _of_jobs(job_ids: Collection[str] | None) -> str:
 
 def _where(condition: str, *params: object) -> list[Call]:
     sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE {condition}"
-    return list(map(call_from, database.status.run(lambda session: session.select(sql, *params))))
+    return list(map(call_from, database.status.select(sql, *params)))

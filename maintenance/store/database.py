@@ -19,7 +19,7 @@ from maintenance.exceptions import StoreUnavailableError
 from maintenance.values import first_line
 
 from .dialects import dialect_of
-from .session import Session
+from .session import Row, Session
 
 T = TypeVar("T")
 
@@ -52,6 +52,9 @@ class Connection:
             raise ValueError(f"The lease database refuses a value: {first_line(error)}") from None
         except Error as error:
             raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
+
+    def select(self, sql: str, *params: object) -> list[Row]:
+        return self.run(lambda session: session.select(sql, *params))
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:

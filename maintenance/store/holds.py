@@ -245,7 +245,7 @@ def allow_wake(call: Call) -> None:
 
 def is_granted(call: Call) -> bool:
     sql = f"SELECT 1 FROM maintenance_call WHERE id = %s AND stage = '{Stage.GRANTED}'"
-    return bool(database.main.run(lambda session: session.select(sql, call.id)))
+    return bool(database.main.select(sql, call.id))
 
 
 def live_hold(call_id: str, token: str) -> Call | None:

@@ -76,7 +76,7 @@ def earlier_holds(call_ids: Sequence[str], limit: int) -> list[EarlierHold]:
     rows = (
         row
         for ids in batches(call_ids, _IDS_AT_ONCE)
-        for row in _select(
+        for row in database.status.select(
             f"SELECT call_id, arrived_at, ended_at, ended_at - started_at, result, "
             f"ended_at - ({following}) FROM maintenance_run r "
             f"WHERE call_id IN ({marks(ids)}) AND is_first "
@@ -95,7 +95,7 @@ def scheduled_jobs(tasks: Collection[str], limit: int) -> list[JobState]:
         f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task IN ({marks(tasks)}) "
         f"AND kind = '{JobKind.SCHEDULED}' ORDER BY seen_at DESC LIMIT {limit:d}"
     )
-    return list(map(job_state_from, _select(sql, *tasks)))
+    return list(map(job_state_from, database.status.select(sql, *tasks)))
 
 
 def start_logs(leases: Sequence[str]) -> dict[str, StartLog]:
@@ -119,8 +119,6 @@ def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:
 def _rows(queries: Sequence[Statement]) -> Iterator[Row]:
     for batch in batches(queries, _TASKS_AT_ONCE):
         sql = " UNION ALL ".join(f"SELECT * FROM ({query.sql}) latest" for query in batch)
-        yield from _select(sql, *(param for query in batch for param in query.params))
-
-
-def _select(sql: str, *params: object) -> list[Row]:
-    return database.status.run(lambda session: session.select(sql, *params))
+        yield from database.status.select(
+            sql, *(param for query in batch for param in query.params)
+        )

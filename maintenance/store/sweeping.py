@@ -61,7 +61,7 @@ def in_batches(call_ids: Sequence[str], event: Callable[[Decision, list[Call]], 
 
 def ids_where(condition: str, *params: object) -> list[str]:
     sql = f"SELECT id FROM maintenance_call WHERE {condition}"
-    return [call_id for (call_id,) in database.main.run(lambda s: s.select(sql, *params))]
+    return [call_id for (call_id,) in database.main.select(sql, *params)]
 
 
 def cancel(call_ids: Sequence[str], how: StreakEnd) -> None:
@@ -109,7 +109,7 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
     current = {spec.name: options_text(spec.options) for spec in specs}
     parked = f"stage IN ({UNSTARTED_STAGES}) AND kind <> '{Kind.INLINE}'"
     sql = f"SELECT DISTINCT task, options FROM maintenance_call WHERE {parked}"
-    stored = database.main.run(lambda session: session.select(sql))
+    stored = database.main.select(sql)
     outdated = {task for task, options in stored if current.get(task, options) != options}
 
     def event(tx: Transaction) -> None:
@@ -136,7 +136,7 @@ def recount_streaks() -> None:
             (one,) = tx.reader.calls([call_id])
             streaks.recount(tx.decision, one, calls, since)
 
-    if database.main.run(lambda session: session.select(miscounted)):
+    if database.main.select(miscounted):
         decide(event)
         _visit_queues()
 
