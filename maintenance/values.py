@@ -27,6 +27,10 @@ def model_datetime(moment: float) -> datetime:
     return timezone.make_naive(utc(moment), timezone.get_default_timezone())
 
 
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"
+
+
 def first_line(error: BaseException) -> str:
     """Later lines may quote a statement, and with it parked arguments."""
     return str(error).strip().partition("\n")[0]

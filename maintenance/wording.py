@@ -36,6 +36,11 @@ def label(name: str) -> str:
     return printable(name if name == name.strip() else f'"{name}"')
 
 
+def with_job(task: str, job: str) -> str:
+    """Like "sync [tenant-1]", or just the task if the job has no name."""
+    return f"{task} [{job}]" if job else task
+
+
 def shell_word(text: str) -> str:
     """Quoted for the shell, in a form that survives `printable` and a pair of backticks."""
     if text.isprintable() and "`" not in text:

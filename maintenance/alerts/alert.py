@@ -10,7 +10,7 @@ from maintenance.status.current import Status, TaskStatus
 from maintenance.status.diagnosis import explain
 from maintenance.status.next_steps import next_step, step_for_database
 from maintenance.values import utc
-from maintenance.wording import duration, printable
+from maintenance.wording import duration, printable, with_job
 
 from .sightings import ALL_TASKS, Sighting
 
@@ -38,7 +38,7 @@ def compose(
     subject, severity = seen.subject, 0
     job = subject.job_name
     step: list[str] = []
-    who = f"{subject.task} [{job}]" if job else subject.task
+    who = with_job(subject.task, job)
     if subject == ALL_TASKS:
         severity = 0 if status.sound else status.severity
         title, sentences = _of_all_tasks(status)

@@ -8,7 +8,7 @@ from celery import Celery
 from django.utils.module_loading import autodiscover_modules
 
 from maintenance.conf import config
-from maintenance.values import first_line
+from maintenance.values import describe_error
 
 from . import apps as celery_apps
 from . import internals
@@ -48,7 +48,7 @@ def import_problem() -> str:
     try:
         _import_task_modules()
     except Exception as error:
-        return f"{type(error).__name__}: {first_line(error)}"
+        return describe_error(error)
     return ""
 
 

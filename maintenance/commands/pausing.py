@@ -9,6 +9,7 @@ from django.core.management.base import CommandError
 from maintenance import times
 from maintenance.exceptions import OperationError
 from maintenance.operations import actions, deploys
+from maintenance.operations.actions import describe_target
 from maintenance.rules.records import Pause, Scope
 from maintenance.runtime import nesting
 from maintenance.runtime.hold import chain
@@ -91,7 +92,7 @@ class PauseWork(Subcommand):
         with self.acting():
             pause = actions.pause(scope, name, length, operator_from(options))
             self.say(
-                f"Paused {_describe(scope, name)} for {duration(length)}, "
+                f"Paused {describe_target(scope, name)} for {duration(length)}, "
                 f"until {times.local(pause.ends_at)}."
             )
         self._report_holders(pause, options.wait)
@@ -103,7 +104,7 @@ class PauseWork(Subcommand):
         self._has_program = True
         paused = deploys.paused(scope, name, length, operator_from(options), "while a program runs")
         with program.taking_signals(), paused as pause:
-            self._tell(f"Paused {_describe(scope, name)}.")
+            self._tell(f"Paused {describe_target(scope, name)}.")
             self._report_holders(pause, inf if options.wait is None else options.wait)
             tokens = ",".join((*nesting.pauses(), pause.token))
             code, problem, _ = program.run(os.environ | {nesting.PAUSE_VARIABLE: tokens})
@@ -165,12 +166,12 @@ class ResumeWork(Subcommand):
         try:
             with self.acting():
                 actions.resume(scope, name, operator_from(options))
-                self.say(f"Resumed {_describe(scope, name)}.")
+                self.say(f"Resumed {describe_target(scope, name)}.")
         except OperationError as error:
             raise CommandError(f"{error} {_what_is_paused(scope, name)}") from None
         status = readable_status()
         for pause in status.pauses:
-            what = _describe(pause.scope, pause.name)
+            what = describe_target(pause.scope, pause.name)
             self.say(f"Still in force for {what}: {describe_pause(pause, status.now or 0)}")
 
 
@@ -199,15 +200,11 @@ def _known_name(status: Status, scope: Scope, name: str) -> str:
     return name
 
 
-def _describe(scope: str, name: str) -> str:
-    return "everything" if scope == Scope.ALL else f"the {scope} {name!r}"
-
-
 def _what_is_paused(scope: Scope, name: str) -> str:
     pauses = readable_status().pauses
     if close := suggestions(name, [pause.name for pause in pauses if pause.scope == scope]):
         return f"Did you mean {close[0]!r}?"
-    paused = ", ".join(_describe(pause.scope, pause.name) for pause in pauses)
+    paused = ", ".join(describe_target(pause.scope, pause.name) for pause in pauses)
     return f"Paused: {paused}." if paused else "Nothing is paused."
 
 

@@ -52,8 +52,7 @@ def pause(
 
 def resume(scope: Scope, name: str, by: Operator) -> None:
     if not operations.resume(scope, _target(scope, name), by):
-        what = "everything" if scope == Scope.ALL else f"the {scope} {name!r}"
-        raise OperationError(f"There is no pause of {what}.")
+        raise OperationError(f"There is no pause of {describe_target(scope, name)}.")
     sweeping.sweep_calls()
 
 
@@ -116,6 +115,10 @@ def choose_jobs(task: TaskStatus, *, job: str | None, lease: str | None = None) 
         if finding.state == State.OVERDUE and finding.detail and not failures_only
     }
     return ClearedJobs({one.job.id for one in chosen}, late, failures_only, what)
+
+
+def describe_target(scope: str, name: str) -> str:
+    return "everything" if scope == Scope.ALL else f"the {scope} {name!r}"
 
 
 def _target(scope: Scope, name: str) -> str:

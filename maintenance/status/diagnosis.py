@@ -10,7 +10,7 @@ from maintenance.rules.stages import Stage
 from maintenance.rules.states import Finding, State
 from maintenance.rules.window import window_from
 from maintenance.times import local
-from maintenance.wording import duration, plural, printable
+from maintenance.wording import duration, plural, printable, with_job
 
 from .current import Status, TaskStatus
 from .next_steps import next_step
@@ -48,8 +48,7 @@ def explain(status: Status, task: TaskStatus, *, other_jobs: bool = True) -> lis
 
 def headline(task: TaskStatus, finding: Finding) -> str:
     """One finding, with the task and the job that it concerns."""
-    job = task.job_name(finding)
-    return f"{task.name}{f' [{job}]' if job else ''} {summary(finding)}"
+    return f"{with_job(task.name, task.job_name(finding))} {summary(finding)}"
 
 
 def summary(finding: Finding) -> str:
@@ -90,7 +89,7 @@ def heartbeat_at(holder: Call) -> float:
 
 
 def task_and_job(call: Call) -> str:
-    return f"{call.task} [{call.job.name}]" if call.job.name else call.task
+    return with_job(call.task, call.job.name)
 
 
 def describe_holder(lease: str, holder: Call, now: float) -> str:

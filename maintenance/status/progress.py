@@ -7,7 +7,7 @@ from maintenance.rules.calls import Call
 from maintenance.rules.stages import Running
 from maintenance.rules.states import Facts
 from maintenance.rules.window import window_from
-from maintenance.values import utc
+from maintenance.values import iso, present
 from maintenance.wording import duration
 
 _RATE_UNITS = ((1, "s"), (60, "min"), (3600, "h"))
@@ -52,15 +52,13 @@ def progress_sentences(facts: Facts, now: float) -> Iterator[str]:
 def progress_json(call: Call) -> dict[str, Any] | None:
     if not (progress := call.progress):
         return None
-    end = progress.expected_end
-    fields = {
-        "done": progress.done,
-        "total": progress.total,
-        "percent": progress.percent,
-        "per_second": progress.rate,
-        "expected_end": end and utc(end).isoformat(),
-    }
-    return {name: value for name, value in fields.items() if value is not None}
+    return present(
+        done=progress.done,
+        total=progress.total,
+        percent=progress.percent,
+        per_second=progress.rate,
+        expected_end=iso(progress.expected_end),
+    )
 
 
 def _number(value: float) -> str:

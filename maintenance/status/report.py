@@ -11,7 +11,7 @@ from maintenance.conf import config
 from maintenance.rules.calls import Call
 from maintenance.rules.records import Result
 from maintenance.rules.states import Facts, waits_of
-from maintenance.values import utc
+from maintenance.values import iso
 
 from . import history
 from .busy_time import busy_seconds
@@ -79,15 +79,14 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "since": utc(self.since).isoformat(),
-            "until": utc(self.until).isoformat(),
+            "since": iso(self.since),
+            "until": iso(self.until),
             "tasks": [_json(row._asdict()) for row in self.tasks],
             "jobs": [
-                {**job._asdict(), "last_failure_at": utc(job.last_failure_at).isoformat()}
-                for job in self.jobs
+                {**job._asdict(), "last_failure_at": iso(job.last_failure_at)} for job in self.jobs
             ],
             "leases": [_json(row._asdict()) for row in self.leases],
-            "actions": [{**a._asdict(), "at": utc(a.at).isoformat()} for a in self.actions],
+            "actions": [{**a._asdict(), "at": iso(a.at)} for a in self.actions],
         }
 
 

@@ -16,7 +16,7 @@ from django.db.utils import load_backend
 
 from maintenance.conf import database_alias
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.values import first_line
+from maintenance.values import describe_error, first_line
 
 from .dialects import dialect_of
 from .session import Row, Session
@@ -51,7 +51,7 @@ class Connection:
         except (DataError, IntegrityError) as error:  # no outage: trying again would never help
             raise ValueError(f"The lease database refuses a value: {first_line(error)}") from None
         except Error as error:
-            raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
+            raise StoreUnavailableError(describe_error(error)) from None
 
     def select(self, sql: str, *params: object) -> list[Row]:
         return self.run(lambda session: session.select(sql, *params))

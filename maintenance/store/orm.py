@@ -11,7 +11,7 @@ from typing import ParamSpec, TypeVar
 from django.db import Error, connections, transaction
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.values import first_line
+from maintenance.values import describe_error
 
 from . import database
 from .dialects import dialect_of
@@ -48,7 +48,7 @@ def on_project_connection(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except Error as error:
-            raise StoreUnavailableError(f"{type(error).__name__}: {first_line(error)}") from None
+            raise StoreUnavailableError(describe_error(error)) from None
 
     return run
 

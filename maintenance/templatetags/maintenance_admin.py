@@ -71,7 +71,7 @@ def finding_of(task: TaskStatus, finding: Finding) -> str:
 
 @register.simple_tag(takes_context=True)
 def job_link(context: RequestContext, job: BadJob) -> str:
-    name = f"{job.task.name} [{job.name}]" if job.name else job.task.name
+    name = wording.with_job(job.task.name, job.name)
     return _link(page_url(context.request, "task_detail", name=job.task.name, job=job.id), name)
 
 
