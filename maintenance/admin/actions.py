@@ -299,4 +299,4 @@ def _targets(pauses: list[Pause]) -> str:
 
 
 def _pauses(status: Status, scope: Scope, name: str) -> list[Pause]:
-    return [pause for pause in status.pauses if (pause.scope, pause.name) == (scope, name)]
+    return [pause for pause in status.pauses if pause.is_of(scope, name)]

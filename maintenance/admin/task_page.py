@@ -60,7 +60,7 @@ def task_page(admin: StatusAdmin, request: HttpRequest, status: Status) -> HttpR
         schedules=task and sorted(task.facts.schedules, key=lambda s: s.due_at or inf),
         within=within,
         results=list(map(str, Result)),
-        pause=next((p for p in status.pauses if (p.scope, p.name) == (Scope.TASK, name)), None),
+        pause=next((p for p in status.pauses if p.is_of(Scope.TASK, name)), None),
         leases=task and leases_of(task)[:_MOST_LEASES],
         holds=holds[:_MOST_LEASES],
         unlisted_holds=len(holds[_MOST_LEASES:]),

@@ -278,9 +278,13 @@ class Decision:
     def start_log(self, lease: str) -> StartLog:
         return self.changes.start_logs.get(lease) or self.source.start_log(lease)
 
+    def find_job_state(self, job_id: str) -> JobState | None:
+        """With this decision's changes."""
+        changed = self.changes.job_states
+        return changed[job_id] if job_id in changed else self.source.job_state(job_id)
+
     def job_state(self, call: Call) -> JobState:
-        job_id, changed = call.job.id, self.changes.job_states
-        known = changed[job_id] if job_id in changed else self.source.job_state(job_id)
+        known = self.find_job_state(call.job.id)
         return known or JobState(job=call.job, task=call.task, lease_set=call.lease_set)
 
     def clear_job_states(self, task: str) -> None:

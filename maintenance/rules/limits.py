@@ -11,7 +11,7 @@ LEASES_PER_CALL = 32
 #: For at least this long after a call has ended, a redelivered message of it is recognised.
 REDELIVERY_SECONDS = 86400
 
-_CENTURY = 100 * 365 * 86400
+CENTURY = 100 * 365 * 86400
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 
@@ -24,9 +24,9 @@ def seconds(value: object, what: str, *, zero: bool = False) -> float:
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{what} must be a number of seconds or a timedelta, not {value!r}.")
-    if not (0 <= value <= _CENTURY and (zero or value > 0)):
+    if not (0 <= value <= CENTURY and (zero or value > 0)):
         least = "zero or more" if zero else "more than zero"
-        given = f"{value / 365 / 86400:.0f} years" if value > _CENTURY else f"{value:g} seconds"
+        given = f"{value / 365 / 86400:.0f} years" if value > CENTURY else f"{value:g} seconds"
         raise ValueError(f"{what} must be {least} and under 100 years, not {given}.")
     return float(value)
 

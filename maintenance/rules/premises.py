@@ -13,7 +13,7 @@ from .stages import Stage
 
 def of_pauses(pauses: Iterable[Pause], scope: str, name: str) -> str:
     """A program's pause is prolonged all the time, so a pause is known by its start."""
-    own = (pause for pause in pauses if (pause.scope, pause.name) == (scope, name))
+    own = (pause for pause in pauses if pause.is_of(scope, name))
     return digest(sorted((pause.starts_at, pause.token) for pause in own))
 
 

@@ -5,6 +5,8 @@ from math import floor
 from numbers import Real
 from typing import NamedTuple
 
+from .limits import CENTURY
+
 #: Counts are stored as floats, which are exact up to here.
 _LARGEST = 2**53
 
@@ -48,7 +50,7 @@ class Progress(NamedTuple):
             return None
         left = (self.total - self.done) / self.rate
         # A date centuries away tells nothing, and may be more than a datetime can hold.
-        return self.reported_at + left if left < 100 * 365 * 86400 else None
+        return self.reported_at + left if left < CENTURY else None
 
 
 def checked_report(done: object, total: object) -> Report | None:

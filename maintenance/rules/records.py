@@ -140,6 +140,9 @@ class Pause(NamedTuple):
     actor: str = ""
     token: str = ""  # set if it lasts for the run of one program
 
+    def is_of(self, scope: str, name: str) -> bool:
+        return (self.scope, self.name) == (scope, name)
+
     def covers(self, task: str, leases: tuple[str, ...]) -> bool:
         if self.scope == Scope.TASK:
             return self.name == task

@@ -106,7 +106,7 @@ def resume(scope: Scope, name: str, by: Operator, token: str | None = None) -> b
     """End every pause of this thing, or just the one with that token."""
 
     def change(tx: Transaction) -> tuple[bool, str | None]:
-        pauses = [p for p in tx.decision.pauses if (p.scope, p.name) == (scope, name)]
+        pauses = [p for p in tx.decision.pauses if p.is_of(scope, name)]
         if not any(token in (None, pause.token) for pause in pauses):
             return False, None
         _end_pauses(tx, scope, name, token)

@@ -171,7 +171,7 @@ class _Batch:
         former = None
         replaced = after is None or (job and before and job.id != before.job_id)
         if before and before.job_id and replaced and not self._is_on("job_id", before.job_id):
-            former = self._job_state(before.job_id)
+            former = self._decision.find_job_state(before.job_id)
             # A one-off's row may be used again for unrelated work, so its failure does not move.
             if former and former.failed_at and (job is None or before.one_off):
                 changes[before.job_id], former = replace(former, succeeded_at=None), None
@@ -180,7 +180,7 @@ class _Batch:
                 self._handed_on |= {before.job_id: (after.task, job)} if after and job else {}
         if not (after and job):
             return
-        state, leases = self._job_state(job.id), self._lease_sets.get(job.id)
+        state, leases = self._decision.find_job_state(job.id), self._lease_sets.get(job.id)
         if state is None and (former or (job.kind == JobKind.SCHEDULED and leases is not None)):
             state = JobState(job=job, task=after.task, lease_set=leases or (), seen_at=now)
         if state:
@@ -197,10 +197,6 @@ class _Batch:
             if task == call.task and not self._tx.reader.backlog(backlog.job_key(call), 1):
                 calls.load(call.leases)
                 call.job = job
-
-    def _job_state(self, job_id: str) -> JobState | None:
-        changes = self._decision.changes.job_states
-        return changes[job_id] if job_id in changes else self._tx.reader.job_state(job_id)
 
     def _is_on(self, column: str, value: str) -> bool:
         """Whether any enabled schedule has this task or job, with the edits stored."""
