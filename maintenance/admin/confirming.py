@@ -16,7 +16,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from maintenance.exceptions import OperationError, StoreUnavailableError
 from maintenance.links import page_url
-from maintenance.operations import actions, patience
+from maintenance.operations import actions, broker_timeouts
 from maintenance.rules.records import Scope
 from maintenance.status.current import Status
 from maintenance.store import auditing
@@ -122,10 +122,10 @@ def _submit(
         return None
     values = proposal.form.cleaned_data
     by = actions.operator(request.user.get_username(), values["reason"])
-    with patience.broker_last() as handover:
+    with broker_timeouts.commit_then_send() as sending:
         answer = proposal.perform(values, by._replace(confirmation=confirmation))
-    if handover.late:
-        return Answer(f"{answer.text} {patience.UNANSWERED}", messages.WARNING)
+    if sending.late:
+        return Answer(f"{answer.text} {broker_timeouts.UNANSWERED}", messages.WARNING)
     return answer
 
 

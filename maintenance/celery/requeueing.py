@@ -33,7 +33,7 @@ def requeue(calls: Iterable[Call], new_name: str | None) -> None:
     producers: dict[Celery, Any] = {}
     sent: list[str] = []
     with ExitStack() as stack:
-        stack.callback(lambda: outbox.hand_over(sent))
+        stack.callback(lambda: outbox.leave_to_broker(sent))
         for call in calls:
             if stored := outbox.messages([call.id]).get(call.id):
                 app = app_for(call.origin.app, call.task, must_know=False)

@@ -13,7 +13,7 @@ from django.core.management.base import BaseCommand, CommandError
 from tabulate import tabulate
 
 from maintenance.exceptions import StoreUnavailableError
-from maintenance.operations import actions, patience
+from maintenance.operations import actions, broker_timeouts
 from maintenance.status.current import Status, read_status
 from maintenance.store.auditing import Operator
 from maintenance.wording import plural, printable
@@ -51,10 +51,10 @@ class Subcommand:
     @contextmanager
     def acting(self) -> Iterator[None]:
         """For a change that may wake or revoke calls, so that a silent broker cannot hold it up."""
-        with patience.broker_last() as handover:
+        with broker_timeouts.commit_then_send() as sending:
             yield
-        if handover.late:
-            self.remark(patience.UNANSWERED)
+        if sending.late:
+            self.remark(broker_timeouts.UNANSWERED)
 
     def say(self, *lines: str) -> None:
         for line in lines:

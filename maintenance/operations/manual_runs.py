@@ -14,7 +14,7 @@ from maintenance.rules.records import Scope
 from maintenance.store import operations
 from maintenance.store.auditing import Operator
 
-from .patience import ImpatientProducer, SilentBrokerError
+from .broker_timeouts import SilentBrokerError, TimeLimitedProducer
 
 #: What a worker logs in place of the arguments.
 _UNLOGGED_ARGUMENTS: dict[str, Any] = {"argsrepr": "(...)", "kwargsrepr": "{...}"}
@@ -66,7 +66,7 @@ def run_now(name: str, by: Operator, schedule_id: int | None = None) -> Sent:
     # Read after the call, so that an edit in between fails the premise.
     call_id, schedules = str(uuid4()), schedules_digest(name)
     # Errors are named by class alone: their text may hold the broker's password or an argument.
-    with closing(ImpatientProducer(task.app.connection_for_write())) as producer:
+    with closing(TimeLimitedProducer(task.app.connection_for_write())) as producer:
         try:
             producer.connect()
         except SilentBrokerError:

@@ -49,7 +49,7 @@ def postpone(
     decide(event, effects_to=effects_to)
 
 
-def hand_over(call_ids: Sequence[str]) -> None:
+def leave_to_broker(call_ids: Sequence[str]) -> None:
     """These calls are the broker's again, so a wake would run them a second time."""
 
     def event(decision: Decision, calls: list[Call]) -> None:

@@ -143,7 +143,7 @@ class Sweeper:
             self._revoked = current
         _drain(self._revoked_wakes, lambda ids: sweeping.cancel(ids, StreakEnd.REVOKED))
         _drain(self._unknown, lambda ids: outbox.postpone(ids, Reason.UNKNOWN_TASK))
-        _drain(self._unguarded, outbox.hand_over)
+        _drain(self._unguarded, outbox.leave_to_broker)
         _drain(self._held_back, _give_up_grants)
 
     def _run_periodic_steps(self) -> None:

@@ -208,7 +208,7 @@ def test_a_requeue_that_is_cut_short_and_repeated_runs_each_call_once(stage, mon
     with monkeypatch.context() as patch:
         patch.setattr(messages, "publish", publish_two)
         if fault == "the command dies":
-            patch.setattr(outbox, "hand_over", lambda _: None)
+            patch.setattr(outbox, "leave_to_broker", lambda _: None)
         assert maintenance("requeue").code == 1
     assert maintenance("requeue").code == 0
     maintenance("resume", "--all")

@@ -14,7 +14,7 @@ from kombu import Producer
 
 from maintenance import background
 from maintenance.models import Action, Call
-from maintenance.operations import actions, manual_runs, patience
+from maintenance.operations import actions, broker_timeouts, manual_runs
 from maintenance.rules.records import Scope
 from maintenance.status.current import read_status
 from maintenance.store import calls, operations
@@ -279,7 +279,7 @@ def test_a_silent_broker_delays_no_answer(
 
 
 def test_a_silent_broker_delays_no_command(stage, silence_broker, monkeypatch):
-    monkeypatch.setattr(patience, "BROKER_SECONDS", 0.2)
+    monkeypatch.setattr(broker_timeouts, "BROKER_SECONDS", 0.2)
     resume(stage)
     silence_broker()
     began = time.monotonic()

@@ -24,7 +24,7 @@ UNANSWERED = (
 
 
 @dataclass
-class Handover:
+class Sending:
     late: bool = False
 
 
@@ -52,7 +52,7 @@ class SilentBrokerError(Exception):
     pass
 
 
-class ImpatientProducer(Producer):
+class TimeLimitedProducer(Producer):
     """Talks to the broker in another thread, and raises `SilentBrokerError` once time is up.
 
     The rest of a send stays in the caller's thread, whose state routers and signal handlers read.
@@ -83,14 +83,14 @@ class ImpatientProducer(Producer):
 
 
 @contextmanager
-def broker_last() -> Iterator[Handover]:
+def commit_then_send() -> Iterator[Sending]:
     """Commit the block's decisions first. What they have for Celery then gets a limited time."""
-    handover = Handover()
+    sending = Sending()
     with transactions.effects_held_back() as held_back:
-        yield handover
+        yield sending
 
     def carry_out() -> None:
         for effects in held_back:
             publisher.carry_out(effects)
 
-    handover.late = bool(held_back) and not ends_in_time(carry_out, BROKER_SECONDS)
+    sending.late = bool(held_back) and not ends_in_time(carry_out, BROKER_SECONDS)
