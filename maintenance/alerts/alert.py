@@ -12,7 +12,7 @@ from maintenance.status.next_steps import next_step, step_for_database
 from maintenance.values import utc
 from maintenance.wording import duration, printable, with_job
 
-from .sightings import ALL_TASKS, Sighting
+from .observations import ALL_TASKS, Observation
 
 #: Titles go into mail headers, and into markup that not every service escapes.
 _UNSAFE_IN_TITLE = re.compile(r"[^\w .:/-]")
@@ -33,7 +33,7 @@ class Alert:
 
 
 def compose(
-    seen: Sighting, change: Change, state: State, alarm: Alarm, status: Status, now: float
+    seen: Observation, change: Change, state: State, alarm: Alarm, status: Status, now: float
 ) -> Alert:
     subject, severity = seen.subject, 0
     job = subject.job_name
@@ -85,7 +85,7 @@ def _of_all_tasks(status: Status) -> tuple[str, list[str]]:
 
 
 def _of_bad_job(
-    seen: Sighting, state: State, status: Status, now: float
+    seen: Observation, state: State, status: Status, now: float
 ) -> tuple[int, list[str], list[str]]:
     """The severity, the explanation and the next step."""
     assert seen.status

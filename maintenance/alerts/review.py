@@ -16,7 +16,7 @@ from maintenance.wording import plural
 
 from . import outbox, texts
 from .alert import Alert, compose
-from .sightings import sightings
+from .observations import observations
 from .targets import targets_of
 
 logger = logging.getLogger("maintenance")
@@ -42,9 +42,9 @@ def review() -> None:
 
 def _announce() -> list[Alert]:
     """Stores and posts every change in one transaction. Returns the alerts, worst first."""
-    # The ledger is read before the status. So a sweeper whose status is out of date also has an
-    # old version of the ledger, and its conditional write fails.
-    ledger = alerts.read_ledger()
+    # The alarms are read before the status. So a sweeper whose status is out of date also has an
+    # old version of them, and its conditional write fails.
+    stored = alerts.read_state()
     status = read_status()
     if any(task.severity and task.facts.on_estimate for task in status.tasks) and status.sound:
         # Lateness that rests on an estimated start may vanish once the real one is stored.
@@ -57,17 +57,17 @@ def _announce() -> list[Alert]:
 
     changed: dict[Subject, Alarm] = {}
     raised = []
-    for seen in sightings(status, ledger):
-        new, change, state = advance(seen.alarm, seen.state, ledger.now, failed=bool(seen.failure))
-        if new != ledger.alarm(seen.subject.id):
+    for seen in observations(status, stored):
+        new, change, state = advance(seen.alarm, seen.state, stored.now, failed=bool(seen.failure))
+        if new != stored.alarm(seen.subject.id):
             changed[seen.subject] = new
         if change:
             incident = seen.alarm if change == Change.FORGOTTEN else new
-            raised.append(compose(seen, change, state, incident, status, ledger.now))
+            raised.append(compose(seen, change, state, incident, status, stored.now))
     raised = _in_order(raised)
     keys = [target.key for target in targets_of(config().notify)]
     # While the status is unsound no job is looked at, so its failure is still owed an alert.
-    spent = ledger if status.sound else ledger._replace(failures=[], of_tasks={})
+    spent = stored if status.sound else stored._replace(failures=[], of_tasks={})
     if not (changed or spent.failures or spent.of_tasks):
         return []
     return raised if alerts.store(spent, changed, texts.of_review(raised), keys) else []

@@ -32,7 +32,7 @@ class Subject(NamedTuple):
     job_name: str
 
 
-class Ledger(NamedTuple):
+class AlertState(NamedTuple):
     """What has been announced, and the failures that no review has seen."""
 
     now: float
@@ -60,20 +60,20 @@ class Notice(NamedTuple):
 
 
 @orm.on_own_connection
-def read_ledger() -> Ledger:
+def read_state() -> AlertState:
     version = models.PeriodicStep.objects.filter(name=_VERSION).values_list("due_at", flat=True)
-    ledger = Ledger(orm.now(), version.first() or 0, {}, {}, [])
+    stored = AlertState(orm.now(), version.first() or 0, {}, {}, [])
     rows = models.Alarm.objects.values_list(*Subject._fields, *Alarm._fields)
     for job_id, task, name, told, *rest in rows:
         # A newer release may have announced a state that this one does not know.
         alarm = Alarm(frozenset(state for state in State if state in told.split()), *rest)
         if task and job_id == task:
-            ledger.of_tasks[task] = alarm
+            stored.of_tasks[task] = alarm
         else:
-            ledger.alarms[job_id] = Subject(job_id, task, name), alarm
+            stored.alarms[job_id] = Subject(job_id, task, name), alarm
     columns = (*Job._fields, "task", "lease_set", "failed_at", "failure")
     for *job, task, leases, at, failure in models.Failure.objects.values_list(*columns):
-        ledger.failures.append(
+        stored.failures.append(
             JobState(
                 job=Job(*job),
                 task=task,
@@ -82,16 +82,16 @@ def read_ledger() -> Ledger:
                 failure=failure,
             )
         )
-    return ledger
+    return stored
 
 
 @orm.on_own_connection
 def store(
-    seen: Ledger, alarms: Mapping[Subject, Alarm], texts: list[Text], targets: Collection[str]
+    seen: AlertState, alarms: Mapping[Subject, Alarm], texts: list[Text], targets: Collection[str]
 ) -> bool:
     """Store the alarms, post the texts, and delete the failures and task alarms of `seen`.
 
-    Returns False, having done nothing, if the ledger has changed since it was read.
+    Returns False, having done nothing, if the alert state has changed since it was read.
     """
     rows = [
         models.Alarm(

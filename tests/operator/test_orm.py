@@ -13,7 +13,7 @@ from tests.contract.stage import table_away
 
 def raise_alarm(version):
     alarms = {alerts.Subject("job", "backup", ""): alerting.Alarm(frozenset({State.FAILING}))}
-    return alerts.store(alerts.Ledger(0, version, {}, {}, []), alarms, [], [])
+    return alerts.store(alerts.AlertState(0, version, {}, {}, []), alarms, [], [])
 
 
 @pytest.mark.skipif(connection.vendor == "sqlite", reason="It has one writer at a time.")
