@@ -58,7 +58,7 @@ def wait_for_all(seconds: float) -> None:
         time.sleep(0.01)
 
 
-def _let_young_calls_end() -> None:
+def _wait_for_recent_calls() -> None:
     """Delay a fork, because a lock that a background call holds would stay locked in the child.
 
     A call that has run for long is waiting on a socket, so it is unlikely to hold one.
@@ -68,4 +68,4 @@ def _let_young_calls_end() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_let_young_calls_end, after_in_child=_running.clear)
+    os.register_at_fork(before=_wait_for_recent_calls, after_in_child=_running.clear)

@@ -251,7 +251,7 @@ def clear(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
 
 
 def forget(request: HttpRequest, status: Status, scope: Scope, name: str) -> Proposal:
-    task, waiting = _task(status, name), operations.waiting_work(name)
+    task, waiting = _task(status, name), operations.unstarted_calls(name)
     failures = sum(bool(state.failure) for state in task.facts.job_states)
 
     def perform(values: dict[str, Any], by: Operator) -> Answer:

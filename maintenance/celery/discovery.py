@@ -64,15 +64,15 @@ def _import_task_modules() -> None:
 @cache
 def adopt_listed_tasks() -> None:
     """From now on, so that a direct call in any process is guarded too."""
-    internals.on_every_finalize(_watch)
+    internals.on_every_finalize(_adopt_all_of)
     for app in celery_apps.loaded():
         if internals.is_configured(app):
-            _watch(app)
+            _adopt_all_of(app)
         else:
-            app.on_after_configure.connect(_watch, weak=False)
+            app.on_after_configure.connect(_adopt_all_of, weak=False)
 
 
-def _watch(sender: Celery, **_: Any) -> None:
+def _adopt_all_of(sender: Celery, **_: Any) -> None:
     internals.on_new_task(sender, _adopt)
     for task in list(internals.registered_tasks(sender).values()):
         _adopt(task)

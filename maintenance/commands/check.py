@@ -45,7 +45,7 @@ class Check(Subcommand):
         chosen = {find_task(status, name).name for name in options.tasks or ()}
         tasks = [task for task in status.tasks if not chosen or task.name in chosen]
         severity = max((task.severity for task in tasks), default=0)
-        self._verdict(severity, _trouble(tasks) if severity else _census(tasks))
+        self._verdict(severity, _trouble(tasks) if severity else _state_counts(tasks))
         return severity
 
     def fail(self, message: str) -> NoReturn:
@@ -71,6 +71,6 @@ def _trouble(tasks: list[TaskStatus]) -> str:
     return "; ".join([*named, f"and {more:,} more"] if more else named)
 
 
-def _census(tasks: list[TaskStatus]) -> str:
+def _state_counts(tasks: list[TaskStatus]) -> str:
     states = ", ".join(f"{n:,} {state}" for state, n in Counter(t.state for t in tasks).items())
     return f"{plural(len(tasks), 'task')} ({states})" if tasks else "no guarded task is known"

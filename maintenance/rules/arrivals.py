@@ -139,7 +139,7 @@ def arrive(decision: Decision, arrival: Arrival) -> Verdict:
     if known.stage not in WAITING:
         return Skipped(None)
     streaks.repeat_announcement(decision, known, new.token)
-    return _return(decision, arrival, known, new)
+    return _arrive_again(decision, arrival, known, new)
 
 
 def _is_another_call(known: Call, delivery: Delivery) -> bool:
@@ -197,7 +197,7 @@ def _check_limit(decision: Decision, task: str) -> None:
         )
 
 
-def _return(decision: Decision, arrival: Arrival, call: Call, current: Call) -> Verdict:
+def _arrive_again(decision: Decision, arrival: Arrival, call: Call, current: Call) -> Verdict:
     """A wake, a repeated message or an inline waiter's poll, for a call that waits."""
     calls = decision.calls
     came_for_its_turn = call.stage in WAKING

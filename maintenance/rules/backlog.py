@@ -155,10 +155,10 @@ def _take_place_in_task(decision: Decision, call: Call) -> None:
         if other.task == call.task and other.stage in COMPETING and other.kind != Kind.INLINE
     }
     places = sorted(other.place.joined_at for other in siblings.values())
-    for other, joined_at in zip(sorted(siblings.values(), key=_fair), places, strict=True):
+    for other, joined_at in zip(sorted(siblings.values(), key=_share_order), places, strict=True):
         decision.calls.reorder(other, joined_at)
     for lease in call.leases:
-        head = sorted(_head(decision, call, lease), key=_fair)
+        head = sorted(_head(decision, call, lease), key=_share_order)
         for other in head[decision.slots(lease) + 1 :]:
             if other.stage in QUEUEING:
                 _backlog(decision, other, task_key(other, lease))
@@ -236,5 +236,5 @@ def _job_order(call: Call) -> tuple[float, int]:
     return call.origin.priority * _SECONDS_PER_PRIORITY + arrived_at, call.place.sequence
 
 
-def _fair(call: Call) -> tuple[float, int]:
+def _share_order(call: Call) -> tuple[float, int]:
     return call.share or 0, call.place.sequence

@@ -85,7 +85,7 @@ def settle(decision: Decision) -> Verdicts:
             crowds.read_own(decision, call)
         for call in calls.all():
             if call in calls:
-                _let_time_pass(decision, call)
+                _apply_timers(decision, call)
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
         wanted = [call.claimed for call in calls.all() if call.stage in QUEUEING]
         calls.load(x for claimed in wanted if not leases.isdisjoint(claimed) for x in claimed)
@@ -106,7 +106,7 @@ def _touch_due(decision: Decision) -> None:
             decision.calls.touch(call)
 
 
-def _let_time_pass(decision: Decision, call: Call) -> None:
+def _apply_timers(decision: Decision, call: Call) -> None:
     now, state = decision.now, call.state
     if isinstance(state, Running):
         if _removal_time(call) <= now:

@@ -144,15 +144,15 @@ class Hold:
         if self._stopping():
             raise StepAside
         with suppress(StoreUnavailableError):
-            rivals = holds.rivals(self._call, slice_used=time.monotonic() >= self._slice_ends)
-            if rivals.paused or rivals.window_opens_in or rivals.successor is not None:
-                raise StepAside(rivals.successor or "", window_closed=bool(rivals.window_opens_in))
+            causes = holds.yield_causes(self._call, slice_used=time.monotonic() >= self._slice_ends)
+            if causes.paused or causes.window_opens_in or causes.successor is not None:
+                raise StepAside(causes.successor or "", window_closed=bool(causes.window_opens_in))
 
     def _defer_if_window_closed(self) -> None:
         """Code that cannot be parked has to leave instead, as it would for a `Defer` of its own."""
         if self._call.options.stay_in_window:
             with suppress(StoreUnavailableError):
-                if opens_in := holds.rivals(self._call, slice_used=False).window_opens_in:
+                if opens_in := holds.yield_causes(self._call, slice_used=False).window_opens_in:
                     raise Defer(Reason.OUTSIDE_WINDOW.value, retry_after=opens_in)
 
     def _raise_if_stopped(self) -> None:

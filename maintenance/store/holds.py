@@ -23,11 +23,11 @@ from .reading import (
     calls_query,
     claims_query,
     extend_by_heartbeat,
-    glance,
     job_state_query,
     pauses_query,
     results_query,
     twins_query,
+    unlocked_reader,
 )
 from .rows import CALL_COLUMNS, call_from
 from .session import Session, Statement
@@ -55,7 +55,7 @@ class HoldStatus(Enum):
     LOST = auto()
 
 
-class Rivals(NamedTuple):
+class YieldCauses(NamedTuple):
     paused: bool
     window_opens_in: float | None  # if it has closed on a call that has to stay in it
     successor: str | None
@@ -137,7 +137,7 @@ def is_copy(call_id: str, delivery: Delivery) -> bool:
     def read(session: Session) -> bool:
         session.expect(session.clock_query, calls_query([call_id]))
         known = next(map(call_from, session.rows(calls_query([call_id]))), None)
-        return arrivals.is_copy(glance(session), known, call_id, delivery)
+        return arrivals.is_copy(unlocked_reader(session), known, call_id, delivery)
 
     return database.main.run(read)
 
@@ -295,21 +295,21 @@ def read_cursor(call: Call) -> str | None:
     return str(rows[0][0]) if rows else None
 
 
-def rivals(call: Call, *, slice_used: bool) -> Rivals:
+def yield_causes(call: Call, *, slice_used: bool) -> YieldCauses:
     """Whether a running call has cause to step aside. It takes no lock."""
 
-    def read(session: Session) -> Rivals:
+    def read(session: Session) -> YieldCauses:
         session.expect(session.clock_query, pauses_query(session))
-        reader = glance(session)
+        reader = unlocked_reader(session)
         now, pauses = reader.now(), reader.pauses()
         paused = any(pause.covers(call.task, call.leases) for pause in pauses)
         window = window_from(call.options.window) if call.options.stay_in_window else None
         opens_in = window.next_change(now) - now if window and not window.is_open(now) else None
         if not slice_used:
-            return Rivals(paused, opens_in, None)
+            return YieldCauses(paused, opens_in, None)
         claims = {c.id: c for c in map(call_from, session.rows(claims_query(call.leases)))}
         ahead = successor(call, claims.values(), config().slots_of, pauses, now)
-        return Rivals(paused, opens_in, ahead)
+        return YieldCauses(paused, opens_in, ahead)
 
     return database.main.run(read)
 

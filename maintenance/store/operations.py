@@ -37,7 +37,7 @@ class ClearedJobs(NamedTuple):
         return premises.of_alarms(own, self.late, failures_only=self.failures_only)
 
 
-class WaitingWork(NamedTuple):
+class UnstartedCalls(NamedTuple):
     """What `forget` would drop."""
 
     calls: int
@@ -187,13 +187,13 @@ def record_run(task: str, by: Operator, detail: str, schedules: str) -> None:
     )
 
 
-def waiting_work(task: str) -> WaitingWork:
-    return database.main.run(lambda session: _waiting_work(session, task))
+def unstarted_calls(task: str) -> UnstartedCalls:
+    return database.main.run(lambda session: _unstarted_calls(session, task))
 
 
-def _waiting_work(session: Session, task: str) -> WaitingWork:
+def _unstarted_calls(session: Session, task: str) -> UnstartedCalls:
     latest = f"MAX(CASE WHEN kind <> '{Kind.TICK}' THEN arrived_at END)"
-    return WaitingWork(*session.select(f"SELECT COUNT(*), {latest} FROM {_UNSTARTED}", task)[0])
+    return UnstartedCalls(*session.select(f"SELECT COUNT(*), {latest} FROM {_UNSTARTED}", task)[0])
 
 
 def forget(task: str, by: Operator) -> int:
@@ -208,7 +208,7 @@ def forget(task: str, by: Operator) -> int:
         return waiting, f"dropped {plural(len(waiting), 'call')}"
 
     def premise(tx: Transaction) -> str:
-        return _waiting_work(tx.session, task).premise(_job_states(tx, task))
+        return _unstarted_calls(tx.session, task).premise(_job_states(tx, task))
 
     waiting = audited(Action(by, "forget", Scope.TASK, task), change, premise)
     if len(waiting) > BATCH:  # too many for one decision; a call that arrives meanwhile stays

@@ -51,14 +51,14 @@ def twins_query(keys: Sequence[str]) -> Statement:
 
 def backlog_query(key: str, limit: int) -> Statement:
     sql = f"SELECT {CALL_COLUMNS} FROM maintenance_call c WHERE c.backlog = %s"
-    return Statement(f"{sql} ORDER BY c.position, c.sequence {_at_least(limit)}", (key,))
+    return Statement(f"{sql} ORDER BY c.position, c.sequence {_limit_clause(limit)}", (key,))
 
 
 def longest_deferred_query(task: str, limit: int) -> Statement:
     return Statement(
         "SELECT id, deferred_since FROM maintenance_call WHERE task = %s "
         f"AND deferred_since IS NOT NULL AND stage IN ({WAITING_STAGES}) "
-        f"ORDER BY deferred_since {_at_least(limit, 16)}",
+        f"ORDER BY deferred_since {_limit_clause(limit, 16)}",
         (task,),
     )
 
@@ -66,12 +66,12 @@ def longest_deferred_query(task: str, limit: int) -> Statement:
 def refusals_query(task: str, limit: int) -> Statement:
     return Statement(
         f"SELECT {JOB_STATE_COLUMNS} FROM maintenance_jobstate WHERE task = %s "
-        f"AND refused_since IS NOT NULL ORDER BY refused_since {_at_least(limit)}",
+        f"AND refused_since IS NOT NULL ORDER BY refused_since {_limit_clause(limit)}",
         (task,),
     )
 
 
-def _at_least(limit: int, step: int = 4) -> str:
+def _limit_clause(limit: int, step: int = 4) -> str:
     """Rounded up, so that one answer, asked for in advance, serves the whole decision."""
     return f"LIMIT {(limit + step - 1) // step * step}"
 
@@ -145,7 +145,7 @@ def _backlog_queries(call: Call) -> list[Statement]:
     return [heads_query(job), *(backlog_query(key, 1) for key in keys)]
 
 
-def glance(session: Session) -> "Reader":
+def unlocked_reader(session: Session) -> "Reader":
     """For the clock, pauses and history, which can be read without any lock."""
     return Reader(session, Locks(session, Reach.LEASES, ()))
 

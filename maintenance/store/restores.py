@@ -28,7 +28,7 @@ def is_pending(session: Session) -> bool:
     return _look(session)[0]
 
 
-def look_now_and_then(session: Session) -> bool:
+def check_periodically(session: Session) -> bool:
     """As `is_pending`, at most once a second for a connection, and keeping the record current."""
     if time.monotonic() < _looked_at.get(session, 0):
         return False

@@ -14,7 +14,7 @@ from maintenance.rules.stages import CLAIMING, Stage
 from maintenance.rules.states import Facts, WaitingWork
 
 from . import database, restores, write_access
-from .reading import extend_by_heartbeat, glance, read_start_logs
+from .reading import extend_by_heartbeat, read_start_logs, unlocked_reader
 from .registry import spec_from
 from .rows import (
     CALL_COLUMNS,
@@ -47,7 +47,7 @@ def read(known: Iterable[Spec]) -> Snapshot:
 
 
 def start_log(lease: str) -> StartLog:
-    return database.status.run(lambda session: glance(session).start_log(lease))
+    return database.status.run(lambda session: unlocked_reader(session).start_log(lease))
 
 
 def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
@@ -74,7 +74,7 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
     held_back = restores.AT_RISK if restored else f"stage = '{Stage.RESTORED}'"
     oldest = now
     lapsed = f"CASE WHEN stage = '{Stage.LAPSED}' THEN"
-    for task, lease_set, options, since, calls, expired, suspects, *rest in session.select(
+    for task, lease_set, options, since, calls, expired, restored_calls, *rest in session.select(
         "SELECT task, lease_set, options, MIN(waiting_since), COUNT(*), "
         f"COUNT(CASE WHEN stage = '{Stage.EXPIRED}' THEN 1 END), "
         f"COUNT(CASE WHEN {held_back} THEN 1 END), job_id, MIN(job_kind), MIN(job_name), "
@@ -87,8 +87,8 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
         job, live = Job(*rest[:3]), calls - expired
         wait = WaitingWork(leases, since, options_from(options), live, job, expired, *rest[3:])
         known.waits.append(wait)
-        known.restored += suspects
-        if suspects and restored and known.streak:
+        known.restored += restored_calls
+        if restored_calls and restored and known.streak:
             known.streak.reason, known.streak.blocked_by = Reason.RESTORED.value, ""
         oldest = min(oldest, since)
 

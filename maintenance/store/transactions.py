@@ -90,7 +90,7 @@ def decide(
     alone = hint.alone and leases and _contended.isdisjoint(leases)
 
     def transact(session: Session) -> Outcome[T]:
-        if restores.look_now_and_then(session):
+        if restores.check_periodically(session):
             everything = Locks(session, Reach.EVERYTHING, ())
             quarantine = _attempt(session, lambda tx: restores.quarantine(*tx), Hint(), everything)
             earlier.append(quarantine.effects)
@@ -108,8 +108,10 @@ def decide(
     for effects in (*earlier, outcome.effects):
         if effects.outbox or effects.deferrals:
             (effects_to or carry_out)(effects)
-    hasty = isinstance(outcome.effects, hand_overs.HandOver)
-    if hasty and not database.main.run(partial(hand_overs.is_on_disk, changes=outcome.changes)):
+    unconfirmed = isinstance(outcome.effects, hand_overs.HandOver)
+    if unconfirmed and not database.main.run(
+        partial(hand_overs.is_on_disk, changes=outcome.changes)
+    ):
         return decide(event, hint, message=message)
     return outcome.value
 
