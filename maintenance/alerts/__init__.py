@@ -1,1 +1,1 @@
-"""Tells operators when a task turns bad, and when it recovers."""
+"""Tells operators when a job turns bad, and when it recovers."""

@@ -63,7 +63,7 @@ def _import_task_modules() -> None:
 
 @cache
 def adopt_listed_tasks() -> None:
-    """From now on, so that a direct call in any process is guarded too."""
+    """Guard them in every app, present or future, so that a direct call is guarded too."""
     internals.on_every_finalize(_adopt_all_of)
     for app in celery_apps.loaded():
         if internals.is_configured(app):

@@ -73,7 +73,7 @@ current: PoolProcesses | None = None
 
 
 def register() -> str:
-    """Have this process watched, and say by which worker."""
+    """Have the worker notice if this process dies. Returns the worker's id, if there is one."""
     if current is None:
         return ""
     current.register()

@@ -48,7 +48,7 @@ class Program:
 
     @contextmanager
     def taking_signals(self) -> Iterator[None]:
-        """While the program runs, a signal is the program's. Before and after, it ends `run`."""
+        """While the program runs, a signal is the program's. At other times it ends the command."""
         previous = supervisor.catch_signals(self._on_signal)
         try:
             yield

@@ -1,4 +1,4 @@
-"""What has happened. Rows are only added, and pruned after `KEEP_HISTORY`."""
+"""What has happened. Rows are pruned after `KEEP_HISTORY`."""
 
 from django.db import models
 

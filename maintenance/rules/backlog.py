@@ -50,7 +50,7 @@ def job_key(call: Call) -> str:
 
 
 def task_key(call: Call, lease: str = "") -> str:
-    """With no lease, that of the calls that wait for wakes to be taken."""
+    """Names the task's backlog for a lease, or with none, its calls that `WAKES_AT_ONCE` delays."""
     kind = ["shared"] if lease in call.shared else []
     return _key(call.task, call.origin.app, call.origin.queue, lease, *kind)
 
@@ -76,7 +76,7 @@ def file(decision: Decision, call: Call) -> None:
 
 
 def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
-    """The filed calls that there is room for, now that `member` may have left its place."""
+    """The calls in backlogs that there is room for, now that `member` may have left its place."""
     if not decision.streaks.get(member.task):
         return
     if not _only_claims_its_grant(decision, member):
@@ -128,7 +128,7 @@ def promote(decision: Decision, call: Call, departed: Call) -> None:
 
 
 def hold_back_wake(decision: Decision, call: Call) -> bool:
-    """Backlog a call that could be granted, if its queue has enough wakes to be going on with."""
+    """Backlog a call that could be granted, if enough wakes are on the way to its queue."""
     # A run's end frees a worker, so handing over its slots cannot flood a queue.
     hand_over = decision.changes.runs and not call.shared
     if hand_over or not call.has_message or call.id == decision.arriving:

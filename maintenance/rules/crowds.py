@@ -55,7 +55,8 @@ def set_apart(decision: Decision, verdicts: Verdicts) -> None:
 
 def _horizon(decision: Decision, lease: str) -> float:
     """No call that has yet to be read has an earlier deadline than this."""
-    if decision.calls.listed_ready.get(lease, 0) < FRONT:  # there are distant calls only behind one
+    # A queue has distant calls only if its front is full.
+    if decision.calls.listed_ready.get(lease, 0) < FRONT:
         return inf
     return decision.horizons.get(lease, (0, -inf))[1]
 

@@ -66,7 +66,7 @@ def note_refusal(decision: Decision, call: Call, since: float) -> float:
 
 
 def clear(decision: Decision, state: JobState, failure_only: bool) -> bool:
-    """An operator's doing. Returns whether there was anything to clear."""
+    """Clear a job's state for an operator. Returns whether there was anything to clear."""
     cleared = replace(state, failed_at=None, failure="", retrying_since=None)
     if not failure_only:
         cleared = replace(cleared, succeeded_at=None, refused_since=None)

@@ -89,7 +89,7 @@ class Options:
 
 _CHECKS = {option.name: option.metadata["check"] for option in fields(Options)}
 OPTION_NAMES = tuple(_CHECKS)
-#: The others hold a call back or drop it.
+#: The options that a watched task may have. The others hold a call back or drop it.
 _WHILE_WATCHED = ("key", "max_wait", "max_hold", "lease_ttl", "stale_after", "stall_after")
 
 

@@ -48,7 +48,8 @@ def note_end(decision: Decision, call: Call, seconds: float) -> None:
     if call.plain_leases:
         _charge(decision, call, seconds)
     elif _keeps_out_own_task(decision, call):
-        call.newcomer = True  # its grant has cleared that, and newcomers must fall back too
+        # Charged as a newcomer's run, so that later newcomers start further back as well.
+        call.newcomer = True
         _charge(decision, call, seconds)
 
 

@@ -68,7 +68,7 @@ class InBacklog(Queued):
     """Any stage in which a call reserves nothing, and decisions need not read it."""
 
     backlog: str
-    position: float  # orders that backlog
+    position: float  # orders the calls in `backlog`
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +149,7 @@ class Running(StageData):
     fence: int
     host: str
     pid: int
-    worker: str  # the id of the worker that watches this process, if one does
+    worker: str  # the id of the worker whose pool this process is in, if any
     started_at: float
     held_until: float
     checkpoint_at: float | None = None

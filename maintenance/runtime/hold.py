@@ -57,7 +57,7 @@ class Hold:
         self._cursor_known = self._inline = call.kind == Kind.INLINE
         self._unsaved = self._ended = self._cancelled = False
         self._failure = call.failure
-        #: Counts only if the body then raises `Ignore`: otherwise Celery stores over it.
+        #: A FAILURE state that the body has stored. Celery overwrites it unless `Ignore` follows.
         self._stored_failure = ""
         self._pid = os.getpid()
         #: The hold whose cursor this one shares: a hold() block is part of the run around it.

@@ -1,4 +1,4 @@
-"""What stands around the job that a diagnosis is about, without its task's other jobs."""
+"""The waits, pauses and leases of the job that a diagnosis is about, and of no other job."""
 
 from typing import NamedTuple
 

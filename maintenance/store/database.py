@@ -94,7 +94,7 @@ class Connection:
         self._session, self._lock = None, threading.RLock()
 
 
-#: Separate, so that renewals never wait for a decision, and decisions never wait for status.
+#: Separate, so that renewals never wait for a decision, nor decisions for status or watched runs.
 main, heartbeat, status, watching = Connection(), Connection(), Connection(), Connection()
 
 

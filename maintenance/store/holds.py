@@ -1,4 +1,4 @@
-"""A call's own dealings with the store, from its arrival to its end."""
+"""What a call reads and writes for itself, from its arrival to its end."""
 
 from collections.abc import Callable
 from enum import Enum, auto

@@ -233,7 +233,7 @@ def _forget(tx: Transaction, task: str, call_ids: list[str]) -> None:
     decision.clear_job_states(task)
     tx.session.delete("maintenance_failure", "task", [task])
     tx.session.delete("maintenance_task", "name", [task])
-    # A schedule that is still on stays watched, since it goes on sending this name.
+    # A schedule that still exists keeps its state, since it may go on sending this name.
     tx.session.write(f"DELETE FROM {schedule_rows.TABLE} WHERE task = %s AND row_id IS NULL", task)
     schedule_rows.settle(tx.session, decision.now, "task", [task])
 

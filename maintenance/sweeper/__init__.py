@@ -1,1 +1,1 @@
-"""A worker's background duties, and the hooks that start them."""
+"""A worker's background duties. `celery/worker.py` starts them."""
