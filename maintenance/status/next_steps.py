@@ -51,6 +51,11 @@ def _step(status: Status, at: Situation) -> str:
         case State.FAILING if not (own := [held for held in own if held[1].hold_expired(now)]):
             log = "its output" if task.facts.spec.app is None else "the worker's log"
             return f"find the cause in {log}, fix it and run the job again. {_to_clear(at)}"
+        case State.FAILING:
+            # An expired hold that nobody needs is kept, so no sweep would end it.
+            hold = own[0][1].hold
+            process = f"pid {hold.pid} on {shell_word(hold.host)}"
+            return f"check that {process} has ended, then run the job again"
         case State.STALLED:
             own.sort(key=lambda held: held[1].hold.checkpoint_at or held[1].hold.started_at)
     if runs := [call for call in task.facts.holds if call.job.id == at.job.id and not call.leases]:

@@ -137,3 +137,12 @@ def test_a_holder_that_cannot_be_cancelled_is_not_advised_to_be(stage):
         stage.pass_time(700)
         step = why("dump")[-1]
     assert ("maintenance cancel" in step, "maintenance release" in step) == (False, True)
+
+
+def test_the_step_for_a_dead_holder_that_blocks_nobody_clears_its_state(stage):
+    sync = stage.task("sync", lease_ttl=600)
+    stage.start(sync).die()
+    stage.pass_time(700)
+    assert why("sync")[-1].endswith("has ended, then run the job again.")
+    stage.call(sync)
+    assert state("sync") == "ok"
