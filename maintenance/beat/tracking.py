@@ -112,9 +112,9 @@ def _awaited(
     now: float,
 ) -> Iterator[Edit]:
     """Start the count for each entry of `beat_schedule` that beat has yet to make a row for."""
-    watched = stored.registered_tasks() | followed_tasks().keys()
-    watched = watched if tasks is None else watched.intersection(tasks)
+    followed = stored.registered_tasks() | followed_tasks().keys()
+    followed = followed if tasks is None else followed.intersection(tasks)
     taken = known.keys() | {schedule.name for schedule in schedules}
-    for name, task in periodic_tasks.without_a_row(watched, schedules).items():
+    for name, task in periodic_tasks.without_a_row(followed, schedules).items():
         if name not in taken:
             yield Edit(None, ScheduleState(name, task, watched_since=now))

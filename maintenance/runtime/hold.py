@@ -44,7 +44,7 @@ class Hold:
         *,
         outer: "Hold | None" = None,
         stopping: Callable[[], bool] = lambda: False,
-        progress: "Hold | None" = None,
+        part_of: "Hold | None" = None,
     ) -> None:
         #: Grows with every hold of a lease. Pass it to systems that can reject an older one.
         self.fence = fence
@@ -61,13 +61,13 @@ class Hold:
         self._stored_failure = ""
         self._pid = os.getpid()
         #: The hold whose cursor this one shares: a hold() block is part of the run around it.
-        self._progress = progress
+        self._part_of = part_of
 
     @property
     def cursor(self) -> Any:
         """What this call last passed to `checkpoint`, or None."""
-        if self._progress:
-            return self._progress.cursor
+        if self._part_of:
+            return self._part_of.cursor
         self._catch_up_in_test()
         while not self._cursor_known:
             self._raise_if_lost()
@@ -86,8 +86,8 @@ class Hold:
         """
         self._raise_if_stopped()
         report = checked_report(done, total)
-        if self._progress:
-            self._progress.checkpoint(cursor, done=done, total=total)
+        if self._part_of:
+            self._part_of.checkpoint(cursor, done=done, total=total)
             cursor, report = _KEEP, None  # its own hold only has to show that it is moving
         text = None if cursor is _KEEP else _encoded(cursor)
         if connection := database.open_transaction():
@@ -103,13 +103,13 @@ class Hold:
         if not str(reason).strip():
             raise ValueError("hold.fail() needs a reason.")
         self._failure = storable(REPORTED + " ".join(str(reason).split()))
-        if self._progress:
-            self._progress.fail(reason)
+        if self._part_of:
+            self._part_of.fail(reason)
 
     @property
     def _in_guarded_run(self) -> bool:
         """Whether this is a block of a run that can be deferred, which a watched one cannot."""
-        around = self._progress
+        around = self._part_of
         return bool(around and (around.leases or around._in_guarded_run))
 
     def _store(self, text: str | None, report: Report | None) -> None:

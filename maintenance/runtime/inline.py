@@ -144,7 +144,7 @@ class _InlineRun(Runner):
         # A watched run holds nothing, and must not hide the holds of the program around it.
         holding = any(link.leases for link in chain(around))
         self._outer = around if holding else nesting.inherited() or around
-        super().__init__(spec, outer=self._outer, progress=around if block else None)
+        super().__init__(spec, outer=self._outer, part_of=around if block else None)
         outer_leases = {name for link in chain(self._outer) for name in link.leases}
         self.call = inline_call(
             spec, leases, Nesting(tuple(sorted(outer_leases)), nesting.pauses())

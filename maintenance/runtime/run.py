@@ -70,10 +70,10 @@ class Runner:
         message: Callable[[], StoredMessage] | None = None,
         stopping: Callable[[], bool] = lambda: False,
         outer: Hold | None = None,
-        progress: Hold | None = None,
+        part_of: Hold | None = None,
     ) -> None:
         self.spec, self._message = spec, message
-        self._new_hold = partial(Hold, outer=outer, stopping=stopping, progress=progress)
+        self._new_hold = partial(Hold, outer=outer, stopping=stopping, part_of=part_of)
         self._renewal: Renewal | None = None
 
     def acquire(self, arrival: Arrival) -> Verdict:

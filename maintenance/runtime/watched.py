@@ -119,9 +119,9 @@ class _WatchedHold(Hold):
     """Its cursor stays in this process, and it never steps aside."""
 
     def __init__(
-        self, call: Call, life: _SignOfLife, outer: Hold | None, progress: Hold | None
+        self, call: Call, life: _SignOfLife, outer: Hold | None, part_of: Hold | None
     ) -> None:
-        super().__init__(call, 0, outer=outer, progress=progress)
+        super().__init__(call, 0, outer=outer, part_of=part_of)
         self._life = life
         self._cursor_known = self._inline = True
 
