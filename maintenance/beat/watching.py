@@ -1,6 +1,5 @@
 """Follows the runs of watched tasks through Celery's signals, which leaves each task as it is."""
 
-import os
 import sys
 import time
 from contextlib import suppress
@@ -12,10 +11,10 @@ from celery import signals, states
 
 from maintenance.celery import internals, pool
 from maintenance.celery.guard import guard_of, is_watched
-from maintenance.celery.incoming import BY_HAND_HEADER, SCHEDULE_HEADER, TICK_HEADER
+from maintenance.celery.incoming import BY_HAND_HEADER, SCHEDULE_HEADER, is_from_beat
 from maintenance.celery.task import LeasedTask
 from maintenance.celery.watched import TracedRun, traced
-from maintenance.rules.arrivals import Arrival, Process
+from maintenance.rules.arrivals import Arrival
 from maintenance.rules.calls import Kind, Origin
 from maintenance.rules.leases import Leases
 from maintenance.rules.limits import storable
@@ -63,7 +62,7 @@ def _begin(task: Any, args: Any, kwargs: Any, **_: Any) -> None:
         return
     request = task.request
     headers = internals.headers_of(request)
-    from_beat = TICK_HEADER in headers or SCHEDULE_HEADER in headers
+    from_beat = is_from_beat(headers)
     if from_beat:
         _on_record.names |= {task.name}
     sure = from_beat or isinstance(task, LeasedTask) or task.name in _on_record.names
@@ -100,6 +99,6 @@ def _described(task: Any, sent: Sent, *, from_beat: bool) -> tuple[Arrival, list
     is_tick = from_beat and not (request.retries or BY_HAND_HEADER in sent.headers)
     if not request.is_eager:
         call.kind = Kind.TICK if is_tick else Kind.CALL
-        arrival.process = Process(storable(request.hostname or ""), os.getpid(), pool.register())
+        arrival.process = pool.process_of(request)
     call.origin = Origin(storable(request.id), guard.spec.app or "")
     return arrival, schedules if is_tick else []

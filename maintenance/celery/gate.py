@@ -16,7 +16,7 @@ from maintenance.conf import config
 from maintenance.exceptions import LeaseLost, LeaseLostError, StoreUnavailableError
 from maintenance.outcomes import DeferralOutcome, announce
 from maintenance.rules import jobs, twins
-from maintenance.rules.arrivals import Arrival, Process, Started, Verdict, Waiting
+from maintenance.rules.arrivals import Arrival, Started, Verdict, Waiting
 from maintenance.rules.calls import Call, Kind, Origin, Wake
 from maintenance.rules.endings import Ending
 from maintenance.rules.limits import storable
@@ -107,7 +107,7 @@ class Gate(Runner):
         awaited = request.chain or request.chord or request.callbacks or request.group
         return Arrival(
             call=call,
-            process=Process(storable(request.hostname or ""), os.getpid(), pool.register()),
+            process=pool.process_of(request),
             delivery=incoming.delivery,
             merge=spec.options.merge and not (awaited or request.retries) and not call.is_retry,
             quiet_seconds=self._quiet_seconds,

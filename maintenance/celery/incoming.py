@@ -55,6 +55,10 @@ def hide_companion(request: Any) -> None:
         route.update(zip(("exchange", "routing_key"), original.get("route", ()), strict=False))
 
 
+def is_from_beat(headers: dict[str, Any]) -> bool:
+    return TICK_HEADER in headers or SCHEDULE_HEADER in headers
+
+
 def woken_call(message: Any) -> str:
     """The id of the call that a kombu message is the wake of, if it is one."""
     return str((message.headers or {}).get(WAKE_HEADER, "")).partition("@")[0]
@@ -168,7 +172,7 @@ class IncomingMessage:
 
     @property
     def from_beat(self) -> bool:
-        return TICK_HEADER in self.message.headers or SCHEDULE_HEADER in self.message.headers
+        return is_from_beat(self.message.headers)
 
     @property
     def is_tick(self) -> bool:

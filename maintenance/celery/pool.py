@@ -9,8 +9,12 @@ import os
 import secrets
 import struct
 from contextlib import suppress
+from typing import Any
 
 import psutil
+
+from maintenance.rules.arrivals import Process
+from maintenance.rules.limits import storable
 
 _PID = struct.Struct("i")
 
@@ -78,6 +82,11 @@ def register() -> str:
         return ""
     current.register()
     return current.id
+
+
+def process_of(request: Any) -> Process:
+    """This process, as it runs the call with that request."""
+    return Process(storable(request.hostname or ""), os.getpid(), register())
 
 
 def is_stopping() -> bool:
