@@ -30,6 +30,14 @@ def schedule(task):
     return beat.PeriodicTask.objects.create(name=f"{task} often", task=task, interval=interval)
 
 
+def test_task_page_gives_an_unreadable_timing_once(stage, admin_client):
+    stage.task("backup")
+    interval = schedule("backup").interval
+    type(interval).objects.update(period="fortnights")
+    (row,) = rows(admin_client.get(url("task_detail", name="backup")), within="schedules")
+    assert row.count("cannot be read") == 1
+
+
 def test_streaks_are_listed_worst_first(starved, admin_client):
     page = admin_client.get(url("deferral_changelist"))
     assert names(page) == ["backup", "audit"]
