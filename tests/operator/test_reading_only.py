@@ -64,7 +64,7 @@ def every_row():
 
 @pytest.mark.urls(__name__)
 def test_no_command_page_or_scrape_writes(stage, admin_client):
-    stage.start(stage.task("sync"))
+    stage.start(stage.task("sync")).die()  # or its renewals would write
     stage.call(stage.task("retimed"))
     hourly("retimed").save()
     IntervalSchedule.objects.update(every=2)
