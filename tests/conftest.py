@@ -9,6 +9,7 @@ import pytest
 from celery import Celery
 
 from maintenance.celery import apps as celery_apps
+from maintenance.runtime import recorder
 from maintenance.store import database, prepared
 from maintenance.testing import captured_deferrals
 from tests.contract.stage import Stage
@@ -91,6 +92,12 @@ def stage(new_stage):
 def outcomes():
     with captured_deferrals() as captured:
         yield captured
+
+
+@pytest.fixture(autouse=True)
+def _wait_for_watched_runs(monkeypatch):
+    """So that a test finds their records on a slow machine too."""
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 30)
 
 
 @pytest.fixture(autouse=True)

@@ -42,7 +42,6 @@ OPS = actions.operator("ops")
 @pytest.fixture(autouse=True)
 def _watch(transactional_db, settings, monkeypatch):
     settings.MAINTENANCE = {"WATCH": True, "LEASE_TTL": LONG_TTL}
-    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 30)
     monkeypatch.setattr(watching, "_on_record", watching._TasksOnRecord())
     monkeypatch.setattr(watching, "_FRESH_SECONDS", 0)
     yield
