@@ -29,6 +29,14 @@ from .rows import (
 )
 from .session import Session, marks
 
+#: A task's row may lag its runs by a second. For MAX(), or for a bound that comes from the outer
+#: row, MariaDB would read every run of the task.
+_TASKS = (
+    "SELECT name, spec, first_seen_at, last_success_at, CASE WHEN last_success_at IS NOT NULL THEN "
+    f"(SELECT ended_at FROM maintenance_run WHERE task = t.name AND result = '{Result.SUCCEEDED}' "
+    "ORDER BY ended_at DESC LIMIT 1) END FROM maintenance_task t"
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
@@ -58,11 +66,8 @@ def _read(session: Session, specs: dict[str, Spec]) -> Snapshot:
 
     # The clock first: a hold renewed after this reading cannot look expired.
     now = session.now()
-    for name, spec, first_seen_at, last_success_at in session.select(
-        "SELECT name, spec, first_seen_at, COALESCE((SELECT MAX(ended_at) FROM maintenance_run "
-        f"WHERE task = t.name AND ended_at > t.last_success_at AND result = '{Result.SUCCEEDED}'), "
-        "last_success_at) FROM maintenance_task t"
-    ):
+    for name, spec, first_seen_at, noted_at, latest_at in session.select(_TASKS):
+        last_success_at = noted_at and max(noted_at, latest_at or 0)
         facts[name] = Facts(
             specs.get(name) or spec_from(name, spec), first_seen_at, last_success_at
         )
