@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import ceil
 from typing import Any, NamedTuple
@@ -121,7 +121,7 @@ def compile_report(status: Status, since: float, until: float) -> Report:
     for task, successes in totals.successes.items():
         if successes.runs:
             tallies[task].results[Result.SUCCEEDED] = successes.runs
-    for others in totals.others:
+    for others in totals.others.values():
         tallies[others.task].results[others.result] += others.runs
     for task, replaced, count in history.dropped_ticks(since, until):
         tallies[task].ticks[replaced] += count
@@ -136,15 +136,15 @@ def compile_report(status: Status, since: float, until: float) -> Report:
         for name, tally in tallies.items()
     ]
     on_record = until - max(since, history.records_begin(status, now))
-    held = [*totals.leases, *_present_holds(status, since, until)]
+    held = [*totals.leases.values(), *_present_holds(status, since, until)]
     busy = busy_seconds({total.lease for total in held if total.shared}, since, min(until, now))
     leases = _lease_figures(held, busy, on_record)
     actions = [ActionRecord(*row) for row in history.actions(since, until)]
-    jobs = _job_figures(facts, totals.others)
+    jobs = _job_figures(facts, totals.others.values())
     return Report(since, until, sorted(tasks, key=_worst_first), jobs, leases, actions)
 
 
-def _job_figures(facts: dict[str, Facts], endings: list[OtherEndings]) -> list[JobFigures]:
+def _job_figures(facts: dict[str, Facts], endings: Iterable[OtherEndings]) -> list[JobFigures]:
     jobs: dict[tuple[str, str], JobFigures] = {}
     for task, name, lease, result, failures, last in endings:
         if result not in _FAILURES:

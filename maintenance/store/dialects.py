@@ -10,7 +10,7 @@ IDLE_SECONDS = 3
 _LOCK_SECONDS = 10
 _NETWORK_SECONDS = 15
 _CONNECT_SECONDS = 5
-_JOINED_LENGTH = f"group_concat_max_len = {2**20}"
+_JOINED_LENGTH = f"group_concat_max_len = {2**22}"
 POSTGRESQL_SETTINGS = (
     f"idle_in_transaction_session_timeout = {IDLE_SECONDS * 1000}",
     f"lock_timeout = {_LOCK_SECONDS * 1000}",
@@ -37,8 +37,10 @@ class Dialect:
         "SELECT (SELECT MIN(task) FROM maintenance_run WHERE task > found.task) FROM found "
         "WHERE task IS NOT NULL) SELECT task FROM found WHERE task IS NOT NULL"
     )
-    #: Begins a query whose first column is a group's `ended_at`s in microseconds, with commas.
-    select_joined_ends: str
+    #: An aggregate: a group's times in microseconds, with commas between them.
+    joined_microseconds: str
+    #: Begins a query that has such an aggregate.
+    select_long_texts: str = "SELECT"
     #: A write transaction locks the whole database, so finer locks gain nothing.
     single_writer: bool = False
     #: The project's OPTIONS override the default options, and the forced ones override both.
@@ -49,7 +51,7 @@ class Dialect:
 DIALECTS = {
     "postgresql": Dialect(
         clock="date_part('epoch', clock_timestamp())",
-        select_joined_ends="SELECT string_agg((ended_at * 1e6)::bigint::text, ',')",
+        joined_microseconds="string_agg(({} * 1e6)::bigint::text, ',')",
         # Fresh servers repeat each other's object ids. Only a replica shares the system identifier.
         table_identity=(
             "SELECT system_identifier || '/' || oid || '/' || "
@@ -72,10 +74,10 @@ DIALECTS = {
     "mysql": Dialect(
         clock="TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6)) / 1e6",
         tasks_with_runs="SELECT DISTINCT task FROM maintenance_run",
+        joined_microseconds="GROUP_CONCAT(CAST({} * 1e6 AS SIGNED))",
         # A longer text would be cut off in silence. The first comment is MariaDB's way to say it.
-        select_joined_ends=(
-            f"/*M! SET STATEMENT {_JOINED_LENGTH} FOR */ SELECT /*+ SET_VAR({_JOINED_LENGTH}) */ "
-            "GROUP_CONCAT(CAST(ended_at * 1e6 AS SIGNED))"
+        select_long_texts=(
+            f"/*M! SET STATEMENT {_JOINED_LENGTH} FOR */ SELECT /*+ SET_VAR({_JOINED_LENGTH}) */"
         ),
         table_identity=(
             "SELECT CONCAT(table_schema, '/', UNIX_TIMESTAMP(create_time)) AS identity, "
@@ -101,7 +103,7 @@ DIALECTS = {
     ),
     "sqlite": Dialect(
         clock="(julianday('now') - 2440587.5) * 86400.0",
-        select_joined_ends="SELECT group_concat(CAST(ended_at * 1e6 + 0.5 AS INTEGER))",
+        joined_microseconds="group_concat(CAST({} * 1e6 + 0.5 AS INTEGER))",
         begin=("BEGIN IMMEDIATE",),
         row_lock="",
         single_writer=True,

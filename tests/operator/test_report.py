@@ -50,7 +50,7 @@ def test_open_streaks_and_present_holds_count(stage):
     assert "100.0%" in maintenance("report", "--since", "1h").out
 
 
-@pytest.mark.parametrize("runs_per_page", [7, 150, 40_000])
+@pytest.mark.parametrize("runs_per_page", [7, 150, 200_000])
 def test_figures_do_not_depend_on_how_history_is_paged(stage, monkeypatch, runs_per_page):
     monkeypatch.setattr(run_totals, "_RUNS_PER_PAGE", runs_per_page)
     monkeypatch.setattr(run_totals, "_TASKS_PER_QUERY", 2)
@@ -75,6 +75,26 @@ def test_figures_do_not_depend_on_how_history_is_paged(stage, monkeypatch, runs_
         ("lease-0", 250, 125),
         ("lease-1", 250, 125),
     ]
+
+
+@pytest.mark.parametrize("runs_per_page", [1, 3, 200_000])
+def test_failures_and_holds_are_added_up_over_pages(stage, monkeypatch, runs_per_page):
+    monkeypatch.setattr(run_totals, "_RUNS_PER_PAGE", runs_per_page)
+    stage.task("backup")
+    # Pairs end together, one run takes no time at the range's end, and three end after it.
+    spans = [(end - 10, end) for end in (1100, 1100, 1200, 1200, 1300, 1300, 1400)]
+    spans += [(2000, 2000), (1990, 2100), (1990, 2200), (2000, 2300)]
+    Run.objects.bulk_create(
+        Run(
+            task="backup", lease="heavy", first=True, fence=1, pid=1, job_name="nightly",
+            started_at=start, ended_at=end, result="failed",
+        )
+        for start, end in spans
+    )  # fmt: skip
+
+    report = compile_report(read_status(), 1000, 2000)
+    assert report.jobs == [("backup", "nightly", 8, 2000)]
+    assert [(row.holds, row.held_for) for row in report.leases] == [(10, 90)]
 
 
 def test_what_ends_while_the_report_is_made_counts_once(stage):
