@@ -11,7 +11,7 @@ from maintenance.rules.calls import Call, Kind
 from maintenance.rules.stages import Stage
 from maintenance.status.current import Status, TaskStatus
 from maintenance.store import calls as stored_calls
-from maintenance.store import recent_runs
+from maintenance.store import database, recent_runs
 
 from .paces import History
 from .scenario import Doubt, Scenario, groups_of, job_label
@@ -32,6 +32,7 @@ COMMAND = Limits(schedules=2000, parked_calls=2000, runs=200_000, effort=40_000)
 PAGE = Limits(schedules=200, parked_calls=200, runs=20_000, effort=1_000)
 
 
+@database.status.kept_open()
 def read_scenario(
     status: Status, seconds: float, limits: Limits, leases: Collection[str] | None = None
 ) -> tuple[Scenario, list[str]]:

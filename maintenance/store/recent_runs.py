@@ -18,6 +18,9 @@ from .session import Row, Statement, marks
 CALLS_PER_JOB = 10
 #: SQLite joins at most 500 queries in one, and takes at most 32,766 parameters.
 _TASKS_AT_ONCE, _IDS_AT_ONCE = 100, 5000
+#: PostgreSQL compiles a statement that is to read over about 25,000 runs, and for a union of many
+#: queries that takes ten times as long as the reading.
+_RUNS_AT_ONCE = 10_000
 _DEEP_SEARCHES = 2
 _ENDED = f"'{Result.SUCCEEDED}', '{Result.FAILED}', '{Result.IGNORED}'"
 
@@ -45,6 +48,12 @@ class EarlierHold(NamedTuple):
     rival_waited: float  # by its end, for the call that had the lease next
 
 
+class _Search(NamedTuple):
+    task: str
+    job_ids: Sequence[str]
+    depth: int  # how many of the task's latest runs it goes through
+
+
 def ended(jobs: Mapping[str, Collection[str]], depth: int) -> dict[str, list[LastHold]]:
     """By job id, its latest calls, newest first. `jobs` are ids by task.
 
@@ -54,12 +63,12 @@ def ended(jobs: Mapping[str, Collection[str]], depth: int) -> dict[str, list[Las
     found: dict[str, list[LastHold]] = {}
     wanted = {task: list(ids) for task, ids in jobs.items()}
     for search in range(1 + _DEEP_SEARCHES):
-        queries = [
-            _latest(task, ids, depth // len(wanted) if search else 2 * CALLS_PER_JOB * len(ids))
+        searches = [
+            _Search(task, ids, depth // len(wanted) if search else 2 * CALLS_PER_JOB * len(ids))
             for task, ids in wanted.items()
         ]
         holds = defaultdict[str, list[LastHold]](list)
-        for hold in sorted(map(LastHold._make, _rows(queries)), key=lambda hold: -hold.ended_at):
+        for hold in sorted(map(LastHold._make, _rows(searches)), key=lambda hold: -hold.ended_at):
             holds[hold.job_id].append(hold)
         found |= {job: own[:CALLS_PER_JOB] for job, own in holds.items()}
         missing = {task: [job for job in ids if job not in found] for task, ids in wanted.items()}
@@ -116,9 +125,21 @@ def _latest(task: str, job_ids: Sequence[str], depth: int) -> Statement:
     )
 
 
-def _rows(queries: Sequence[Statement]) -> Iterator[Row]:
-    for batch in batches(queries, _TASKS_AT_ONCE):
+def _rows(searches: Sequence[_Search]) -> Iterator[Row]:
+    for batch in _batches(searches):
         sql = " UNION ALL ".join(f"SELECT * FROM ({query.sql}) latest" for query in batch)
         yield from database.status.select(
             sql, *(param for query in batch for param in query.params)
         )
+
+
+def _batches(searches: Sequence[_Search]) -> Iterator[list[Statement]]:
+    batch, runs = list[Statement](), 0
+    for search in searches:
+        if batch and (len(batch) == _TASKS_AT_ONCE or runs + search.depth > _RUNS_AT_ONCE):
+            yield batch
+            batch, runs = [], 0
+        batch.append(_latest(*search))
+        runs += search.depth
+    if batch:
+        yield batch

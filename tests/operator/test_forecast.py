@@ -13,7 +13,7 @@ from maintenance.commands import forecast as command
 from maintenance.forecast import ahead
 from maintenance.models import Run
 from maintenance.rules.jobs import keyed
-from maintenance.store import write_access
+from maintenance.store import database, recent_runs, write_access
 from maintenance.values import utc
 from tests.contract.stage import table_away
 
@@ -349,6 +349,15 @@ def test_why_and_the_pages_give_each_waiting_call_its_expected_start(stage, admi
         assert "in 50 min" in str(rows(page, "queue"))
     first, second = rows(admin_client.get(url("task_parked", name="backup")), "parked")
     assert ("in 50 min" in first, "in 70 min" in second) == (True, True)
+
+
+def test_history_is_read_in_bounded_statements_on_one_connection(stage, monkeypatch):
+    behind_a_sync(stage)
+    connect, opened = database.connect, []
+    monkeypatch.setattr(database, "connect", lambda lasting: opened.append(1) or connect(lasting))
+    monkeypatch.setattr(recent_runs, "_RUNS_AT_ONCE", 1)
+    assert "expected to start in 50 min" in maintenance("why", "backup").out
+    assert len(opened) <= 2  # the other is for the status
 
 
 def test_many_waiting_tenants_do_not_use_up_the_forecast_of_the_one_asked_about(
