@@ -89,7 +89,7 @@ def pause(request: HttpRequest, status: Status, scope: Scope, name: str) -> Prop
     replaces = "This pause replaces that one" + ("." if may_shorten else ", and has to outlast it.")
 
     def perform(values: dict[str, Any], by: Operator) -> Answer:
-        actions.pause(scope, name, values["length"], by, may_shorten=may_shorten)
+        actions.pause(scope, name, values["length"], by, may_shorten=may_shorten, status=status)
         return Answer(f"Paused {what} for {duration(values['length'])}.")
 
     return Proposal(

@@ -90,7 +90,7 @@ class PauseWork(Subcommand):
         if argv:
             return self._around(Program(argv), scope, name, length, options)
         with self.acting():
-            pause = actions.pause(scope, name, length, operator_from(options))
+            pause = actions.pause(scope, name, length, operator_from(options), status=status)
             self.say(
                 f"Paused {describe_target(scope, name)} for {duration(length)}, "
                 f"until {times.local(pause.ends_at)}."

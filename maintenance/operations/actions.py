@@ -6,9 +6,9 @@ from maintenance.rules.limits import LimitError, checked_name, seconds
 from maintenance.rules.records import Pause, Scope
 from maintenance.rules.stages import Stage
 from maintenance.rules.states import State
-from maintenance.status.current import TaskStatus, read_status
+from maintenance.status.current import Status, TaskStatus, read_status
 from maintenance.status.names import find_jobs, jobs_on_lease
-from maintenance.store import operations, sweeping
+from maintenance.store import database, operations, sweeping
 from maintenance.store.auditing import Operator
 from maintenance.store.operations import ClearedJobs
 from maintenance.wording import duration
@@ -36,17 +36,21 @@ def pause(
     detail: str = "",
     *,
     may_shorten: bool = True,
+    status: Status | None = None,
 ) -> Pause:
+    """A caller that has just read the `status` saves reading it again."""
     length = seconds(length, "A pause")
-    if scope == Scope.TASK and (task := read_status().task(name)) and task.facts.spec.watched:
+    task = (status or read_status()).task(name) if scope == Scope.TASK else None
+    if task and task.facts.spec.watched:
         raise OperationError(
             f"{name!r} is only watched, so no pause holds it back. Disable its schedule instead."
         )
     detail = detail or f"for {duration(length)}"
-    paused = operations.pause(
-        scope, _target(scope, name), length, by, detail, token, may_shorten=may_shorten
-    )
-    sweeping.sweep_calls()
+    with database.main.kept_open():
+        paused = operations.pause(
+            scope, _target(scope, name), length, by, detail, token, may_shorten=may_shorten
+        )
+        sweeping.sweep_calls()
     return paused
 
 
