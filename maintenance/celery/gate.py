@@ -46,8 +46,9 @@ def is_spare(task: Any, guard: Guard, incoming: IncomingMessage) -> bool:
     if not incoming.may_be_copy:
         return False
     with suppress(StoreUnavailableError):
-        if holds.is_copy(incoming.call_id, incoming.delivery):
+        if (delivery := holds.preview(incoming.call_id, incoming.delivery)) is None:
             return True
+        incoming.delivery = delivery
     # Replaced ticks and merged calls are too many to keep a row of, but their state tells.
     if incoming.delivery.woken_at is None and (incoming.is_tick or guard.spec.options.merge):
         with suppress(Exception):  # without the backend, it is just one more tick

@@ -116,13 +116,23 @@ class WrapsTracer:
         vars(self)["_tracer"] = tracer
 
 
-def ignored(ignore: Ignore) -> Any:
+def ignored(ignore: Ignore | None = None) -> Any:
     """What a tracer returns to have the message acknowledged and nothing else done."""
+    if ignore is None or (type(ignore) is Ignore and not ignore.args):
+        return _PLAINLY_IGNORED
+    return _traced_as_ignored(ignore)
+
+
+def _traced_as_ignored(ignore: Ignore) -> Any:
     try:
         raise ignore.with_traceback(None) from None
     except Ignore:
         info = trace.TraceInfo(states.IGNORED, ignore)
         return trace.trace_ok_t(ExceptionInfo(internal=True), info, 0.0, None)
+
+
+#: Made once, since formatting a traceback costs a third as much as a deferral does.
+_PLAINLY_IGNORED = _traced_as_ignored(Ignore())
 
 
 def shortened(traced: Any) -> Any:

@@ -70,7 +70,8 @@ class LeasedTask(internals.WrapsTracer, _Base):
                 return Gate(self, guard, incoming).run(args, kwargs, body)
             except Ignore as ignore:
                 # Celery formats its traceback twice, which costs as much as the deferral did.
-                raise ignore.with_traceback(None) from None
+                ignore.__traceback__, ignore.__suppress_context__ = None, True
+                raise
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)
         leases, wait = guard.leases(args, kwargs), guard.spec.options.direct_wait
@@ -105,7 +106,7 @@ class LeasedTask(internals.WrapsTracer, _Base):
     def _around_tracer(self, tracer: internals.Tracer, *call: Any) -> Any:
         incoming = IncomingMessage.of(self, call[-1])
         if incoming and is_spare(self, guard_of(self), incoming):
-            return internals.ignored(Ignore())
+            return internals.ignored()
         outer = _arriving.set(incoming)
         try:
             return internals.shortened(tracer(*call))

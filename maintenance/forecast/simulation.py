@@ -277,7 +277,7 @@ def _memory_of(scenario: Scenario) -> Memory:
         elif call.kind == Kind.INLINE and (call.expires_at or inf) > scenario.now:
             call.expires_at = None
         memory.put(call)
-    waiting = Counter(call.task for call in scenario.calls if call.in_streak)
+    waiting = Counter(call.task for call in scenario.calls if call.counts_as_waiting)
     for task in {call.task for call in scenario.calls} & scenario.streaks.keys():
         memory.streak_rows[task] = replace(scenario.streaks[task], waiting=waiting[task])
     for series in scenario.series:

@@ -1,16 +1,17 @@
 """What happens when a call turns up: it starts, it waits, or it is not needed."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
-from . import backlog, job_states, streaks, throttling
+from . import backlog, job_states, presuming, streaks, throttling
 from .calls import Call, Kind
 from .decision import Decision, Source
 from .digests import digest
 from .endings import REPLACED, drop, give_up, join, keep_quiet, lose, note_dropped
 from .limits import WAITING_CALLS_PER_TASK, LimitError
-from .queue import hindrance, sent_back_by
-from .records import EXPIRED, Block, Reason, Result, Streak
+from .queue import hindrance
+from .records import EXPIRED, Block, Reason, Result, Streak, reached
 from .settling import settle
 from .stages import (
     QUEUEING,
@@ -28,6 +29,7 @@ from .stages import (
 #: A token begins with this many characters that identify the message it was made for.
 MESSAGE_KEY_LENGTH = 16
 _FIRST_LONG_GRANT = 600.0
+_terms = attrgetter("options", "job", "lease_set", "shared")
 
 
 class Process(NamedTuple):
@@ -49,6 +51,8 @@ class Delivery(NamedTuple):
     again: bool = False
     #: We sent this copy, so Celery has not looked at its `expires`.
     resent: bool = False
+    #: A look without locks found the call's start presumed.
+    presumed: bool = False
 
     def made(self, token: str) -> bool:
         return token[:MESSAGE_KEY_LENGTH] == self.key
@@ -119,6 +123,8 @@ def identified(decision: Decision, arrival: Arrival) -> Call:
 
 def arrive(decision: Decision, arrival: Arrival) -> Verdict:
     new, delivery = identified(decision, arrival), arrival.delivery
+    if delivery.presumed and (started := _start_as_presumed(decision, arrival, new)):
+        return started
     decision.calls.load(new.leases)
     known = decision.calls.get(new.id)
     if known and _is_another_call(known, delivery):
@@ -140,6 +146,19 @@ def arrive(decision: Decision, arrival: Arrival) -> Verdict:
         return Skipped(None)
     streaks.repeat_announcement(decision, known, new.token)
     return _arrive_again(decision, arrival, known, new)
+
+
+def _start_as_presumed(decision: Decision, arrival: Arrival, current: Call) -> Started | None:
+    """None if anything has changed since the grant, such as the task's code."""
+    call, now = decision.calls.get(current.id), decision.now
+    if not (call and call.presumed) or reached(call.due_at, now):
+        return None
+    same = _terms(call) == _terms(current) and not any(map(decision.rates, call.leases))
+    if not same or hindrance(call, decision.pauses, now):
+        return None
+    call.enter(_hold(decision, call, arrival))
+    call.token, call.wake = current.token, current.wake
+    return Started(call)
 
 
 def _is_another_call(known: Call, delivery: Delivery) -> bool:
@@ -265,14 +284,15 @@ def _try_to_start(
 
 
 def _start(decision: Decision, call: Call, arrival: Arrival) -> None:
-    now = decision.now
-    for sibling in sent_back_by(call, decision.calls.all()):
-        decision.calls.reorder(sibling, now)
-    held_until = now + call.options.lease_ttl
-    decision.calls.move(call, Running(decision.next_number(), *arrival.process, now, held_until))
+    presuming.take_turn(decision, call)
+    decision.calls.move(call, _hold(decision, call, arrival))
     throttling.note_start(decision, call)
-    call.token = arrival.call.token
-    call.wake = arrival.call.wake
+    call.token, call.wake = arrival.call.token, arrival.call.wake
+
+
+def _hold(decision: Decision, call: Call, arrival: Arrival) -> Running:
+    now = decision.now
+    return Running(decision.next_number(), *arrival.process, now, now + call.options.lease_ttl)
 
 
 def _known_block(decision: Decision, call: Call) -> Block:

@@ -23,6 +23,7 @@ from .stages import (
     WAKING,
     Backlogged,
     Behind,
+    Granted,
     InBacklog,
     Queued,
     Ready,
@@ -117,7 +118,7 @@ def promote(decision: Decision, call: Call, departed: Call) -> None:
     moments = [call.place.joined_at]
     for other in (*others, *([stored] if stored else [])):
         if other.task == call.task and not set(other.leases).isdisjoint(call.leases):
-            if isinstance(other.state, Running):
+            if isinstance(other.state, Running | Granted) and other.state.started_at is not None:
                 moments.append(other.state.started_at)
             elif isinstance(other.state, Queued) and (
                 call.stage == Stage.BACKLOG or other.state.sequence < call.place.sequence
@@ -224,7 +225,8 @@ def _first(decision: Decision, member: Call, key: str, count: int) -> list[Call]
 
 def _room_for_wakes(decision: Decision, member: Call) -> int:
     calls = decision.calls
-    here = sum(c.stage in WAKING and same_route(c, member) for c in calls.all())
+    # A presumed start lets no other wake go, so it must hold none back.
+    here = sum(c.stage in WAKING and not c.presumed and same_route(c, member) for c in calls.all())
     origin = member.origin
     stored = decision.source.waking(member.task, origin.app, origin.queue, 2 * WAKES_AT_ONCE)
     return WAKES_AT_ONCE - here - sum(not calls.as_stored(call_id) for call_id in stored)

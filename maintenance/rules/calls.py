@@ -10,7 +10,17 @@ from .digests import digest
 from .jobs import Job
 from .options import Options
 from .progress import Progress
-from .stages import CLAIMING, TRANSITIONS, New, Queued, Running, Stage, StageData, Throttled
+from .stages import (
+    CLAIMING,
+    TRANSITIONS,
+    Granted,
+    New,
+    Queued,
+    Running,
+    Stage,
+    StageData,
+    Throttled,
+)
 
 
 class Kind(StrEnum):
@@ -191,6 +201,16 @@ class Call:
     @property
     def in_streak(self) -> bool:
         return self.wait is not None and isinstance(self.state, Queued)
+
+    @property
+    def presumed(self) -> bool:
+        """Whether it has a grant that counts as a start already. See `presuming`."""
+        return isinstance(self.state, Granted) and self.state.started_at is not None
+
+    @property
+    def counts_as_waiting(self) -> bool:
+        """Whether it is in its streak's `waiting`."""
+        return self.in_streak and not self.presumed
 
     def hold_expired(self, now: float) -> bool:
         return isinstance(self.state, Running) and self.state.held_until <= now

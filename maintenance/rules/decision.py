@@ -119,7 +119,8 @@ class Calls:
         for call in stored:
             if call.id not in self._stored:
                 self._stored[call.id], self._working[call.id] = call, call.copy()
-                self.read_waiting[call.task] = self.read_waiting.get(call.task, 0) + call.in_streak
+                if call.counts_as_waiting:
+                    self.read_waiting[call.task] = self.read_waiting.get(call.task, 0) + 1
             if call.id in self._working:
                 found.append(self._working[call.id])
         return found
@@ -240,7 +241,7 @@ class Streaks:
 
     def waiting_count(self, task: str) -> int:
         """How many deferred calls of the task wait, with this decision's changes."""
-        here = sum(call.task == task and call.in_streak for call in self._calls.all())
+        here = sum(call.task == task and call.counts_as_waiting for call in self._calls.all())
         return self.unread_count(task) + here
 
     def changed(self) -> dict[str, Streak | None]:

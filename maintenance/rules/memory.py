@@ -31,7 +31,7 @@ def _entries(call: Call) -> Iterator[tuple[_Index, _Entry]]:
         yield ("backlog", filed.backlog), (filed.position, call.place.sequence, call.id)
     if isinstance(filed, Backlogged | Distant):
         yield ("heads", filed.job_backlog), plain
-    if state.stage in WAKING:
+    if state.stage in WAKING and not call.presumed:
         yield ("waking", call.task, call.origin.app, call.origin.queue), plain
     if call.wait and call.in_streak:
         yield ("deferred", call.task), (call.wait.deferred_since, call.id)

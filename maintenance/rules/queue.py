@@ -48,12 +48,13 @@ def blocks(
     if len(present) == 1 and present[0].stage == Stage.READY:  # the usual case
         return {present[0].id: hindrance(present[0], pauses, now)}
     running = [call for call in present if call.stage == Stage.RUNNING]
+    running.sort(key=lambda call: call.hold.fence)
     queued = sorted((call for call in present if isinstance(call.state, Queued)), key=rank)
     verdicts = {c.id: hindrance(c, pauses, now) for c in queued if c.stage == Stage.READY}
-    holders = _by_lease(sorted(running, key=lambda call: call.hold.fence))
     ready = [call for call in queued if call.stage == Stage.READY and not verdicts[call.id]]
     granted = [call for call in queued if call.stage == Stage.GRANTED]
-    promised = _by_lease(granted)
+    holders = _by_lease([*running, *(call for call in granted if call.presumed)])
+    promised = _by_lease(call for call in granted if not call.presumed)
     following = _following([*running, *granted], ready, slots)
 
     for lease, queue in _by_lease(c for c in ready if c.id not in following).items():
@@ -62,7 +63,8 @@ def blocks(
             if earlier is None or earlier.reason != Reason.LEASE_HELD:
                 verdicts[call.id] = block
     for call_id, leader in following.items():
-        reason = Reason.LEASE_HELD if leader.stage == Stage.RUNNING else Reason.QUEUED_BEHIND
+        holds = leader.stage == Stage.RUNNING or leader.presumed
+        reason = Reason.LEASE_HELD if holds else Reason.QUEUED_BEHIND
         verdicts[call_id] = verdicts.get(leader.id) or Block(reason, leader.task)
     for call in queued:
         if isinstance(call.state, Throttled):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Generic, NamedTuple, TypeVar
 
-from . import backlog, crowds, shares, streaks, throttling
+from . import backlog, crowds, presuming, shares, streaks, throttling
 from .calls import Call, Kind
 from .decision import Changes, Decision, Effects, Source
 from .endings import drop, expire, lose, send_soon
@@ -120,6 +120,8 @@ def _apply_timers(decision: Decision, call: Call) -> None:
         decision.calls.move(call, Ready(*call.place))
     elif isinstance(state, Granted) and state.granted_until <= now:
         _lapse(decision, call)
+    elif isinstance(state, Granted):
+        presuming.reconsider(decision, call)
     elif isinstance(state, Asleep) and state.asleep_until <= now:
         decision.calls.move(call, Ready(*call.place))
         backlog.file(decision, call)
@@ -184,6 +186,7 @@ def _verdicts(decision: Decision) -> Verdicts:
 
 def _grant(decision: Decision, verdicts: Verdicts) -> None:
     winners = [c for c in decision.calls.all() if c.id in verdicts and verdicts[c.id] is None]
+    granted = []
     for call in sorted(winners, key=rank):
         if reached(call.expires_at, decision.now):
             expire(decision, call)
@@ -197,6 +200,9 @@ def _grant(decision: Decision, verdicts: Verdicts) -> None:
         decision.calls.move(call, Granted(*call.place, until))
         if call.has_message:
             send_soon(decision, call)
+        granted.append(call)
+    for call in granted:
+        presuming.presume_start(decision, call)
 
 
 def _take_over(decision: Decision, call: Call) -> None:
@@ -231,12 +237,17 @@ def _blocks_by_task(
     return blocked
 
 
+def _is_news(before: Call | None, after: Call | None) -> bool:
+    as_presumed = before and after and before.presumed and after.stage == Stage.RUNNING
+    return before != after and not as_presumed
+
+
 def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
     """Keep each streak's blocker, and the time charged to it, current between deferrals."""
     calls = {call.id: call for call in decision.calls.all()}
     deferred = [call for call, _ in decision.effects.deferrals]
     blocked = _blocks_by_task(calls, deferred, verdicts)
-    versions = (v for change in decision.calls.versions() if change[0] != change[1] for v in change)
+    versions = (v for change in decision.calls.versions() if _is_news(*change) for v in change)
     changed = {call.task for call in (*deferred, *versions) if call and call.wait}
     decision.streaks.load(changed | blocked.keys())
 
@@ -253,7 +264,8 @@ def _follow_blockers(decision: Decision, verdicts: Verdicts) -> None:
             if not (same_reason and streak.blocked_by == block.blocked_by and streak.charged_from):
                 streaks.charge_to(streak, block, decision.now)
         elif streak.charged_from is not None and streak.waiting <= sum(
-            call.task == task and call.stage == Stage.GRANTED for call in calls.values()
+            call.task == task and call.stage == Stage.GRANTED and not call.presumed
+            for call in calls.values()
         ):
             streaks.charge_to(streak, None, decision.now)
 

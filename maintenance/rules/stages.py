@@ -92,6 +92,7 @@ class Granted(Queued):
 
     stage = Stage.GRANTED
     granted_until: float
+    started_at: float | None = None  # if other calls and the streak presume it to have started
 
 
 @dataclass(frozen=True, slots=True)

@@ -97,11 +97,10 @@ def _oldest_wait(decision: Decision, task: str) -> float | None:
     moments = [
         c.wait.deferred_since for c in calls.all() if c.task == task and c.in_streak and c.wait
     ]
-    if decision.streaks.unread_count(task):
-        # The source answers as of before this decision, so read past the rows it may have changed.
-        read = sum(old.task == task for old, _ in calls.versions() if old)
-        rows = source.longest_deferred(task, read + 1)
-        moments += [since for call_id, since in rows if not calls.as_stored(call_id)]
+    # The source answers as of before this decision, so read past the rows it may have changed.
+    read = sum(old.task == task for old, _ in calls.versions() if old)
+    rows = source.longest_deferred(task, read + 1)
+    moments += [since for call_id, since in rows if not calls.as_stored(call_id)]
 
     stored = source.refusals(task, len(changes.job_states) + 2)
     kept = (job for job in stored if not any(clearing.covers(job) for clearing in changes.cleared))

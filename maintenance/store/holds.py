@@ -93,7 +93,7 @@ def arrive(
         expected.append(job_state_query(job_id))
     if call.origin.twin and not woken:
         expected.append(twins_query(call.twin_keys))
-    hint = Hint(call, not woken, expected, woken)
+    hint = Hint(call, arrival.delivery.presumed or not woken, expected, woken)
     return decide(event, hint, message=message, committed=committed)
 
 
@@ -131,13 +131,15 @@ def _is_fresh(tx: Transaction, call: Call, verdict: Verdict) -> bool:
     return taken and not call.is_retry and not tx.decision.calls.as_stored(call.id)
 
 
-def is_copy(call_id: str, delivery: Delivery) -> bool:
-    """Whether a message has nothing to do. It takes no lock: `arrive` has the last word."""
+def preview(call_id: str, delivery: Delivery) -> Delivery | None:
+    """None if a message has nothing to do. It takes no lock: `arrive` has the last word."""
 
-    def read(session: Session) -> bool:
-        session.expect(session.clock_query, calls_query([call_id]))
+    def read(session: Session) -> Delivery | None:
         known = next(map(call_from, session.rows(calls_query([call_id]))), None)
-        return arrivals.is_copy(unlocked_reader(session), known, call_id, delivery)
+        if known and known.presumed and delivery.woken_at is not None:
+            return delivery._replace(presumed=True)
+        copy = arrivals.is_copy(unlocked_reader(session), known, call_id, delivery)
+        return None if copy else delivery
 
     return database.main.run(read)
 

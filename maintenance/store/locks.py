@@ -12,6 +12,9 @@ from collections.abc import Collection, Iterable
 from enum import Enum, auto
 from zlib import crc32
 
+from maintenance.rules.calls import Call
+from maintenance.rules.stages import Stage
+
 from .session import Session, Statement, marks
 
 _LEASE_LOCKS = 256
@@ -75,6 +78,10 @@ class Locks:
     def _locking(self, ids: list[int], how: str = "") -> Statement:
         sql = f"SELECT counter FROM maintenance_lock WHERE id IN ({marks(ids)}) ORDER BY id"
         return Statement(f"{sql}{self._session.dialect.row_lock}{how}", tuple(ids))
+
+
+def needs_queue_lock(call: Call) -> bool:
+    return not (call.stage == Stage.RUNNING or call.presumed)
 
 
 def create_missing(session: Session) -> None:

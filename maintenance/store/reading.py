@@ -1,6 +1,7 @@
 """The queries behind a decision. Each reads a bounded number of rows through an index."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from maintenance.conf import config
 from maintenance.rules import backlog
@@ -10,7 +11,7 @@ from maintenance.rules.records import JobState, PastRun, Pause, Result, Streak
 from maintenance.rules.stages import Stage
 
 from .batching import batches
-from .locks import Locks, Reach
+from .locks import Locks, Reach, needs_queue_lock
 from .rows import (
     CALL_COLUMNS,
     JOB_STATE_COLUMNS,
@@ -117,6 +118,8 @@ def opening_queries(
     session: Session, call: Call, *, contended: bool, woken: bool
 ) -> list[Statement]:
     """What any decision about this call reads first."""
+    if woken and not contended:  # its start is presumed
+        return [calls_query([call.id]), pauses_query(session)]
     running = call.stage == Stage.RUNNING
     logs = [start_log_query(lease) for lease in call.leases if config().rate_of(lease)]
     if not contended:
@@ -172,9 +175,12 @@ class Reader:
 
     def __init__(self, session: Session, locks: Locks, counter: int = 0) -> None:
         self._session, self._locks, self._counter = session, locks, counter
-        self._now = session.now()
         self.met_waiters = False
         self._unshared: set[str] = set()
+
+    @cached_property
+    def _now(self) -> float:
+        return self._session.now()
 
     def now(self) -> float:
         return self._now
@@ -234,7 +240,7 @@ class Reader:
         # COALESCE keeps the planner from the task's index, which lists its whole backlog.
         rows = self._session.select(
             "SELECT id FROM maintenance_call WHERE wake_at > 0 AND COALESCE(task, '') = %s "
-            f"AND queue = %s AND app = %s AND stage <> '{Stage.DROPPED}' "
+            f"AND queue = %s AND app = %s AND stage <> '{Stage.DROPPED}' AND started_at IS NULL "
             f"ORDER BY wake_at LIMIT {limit}",
             *(task, queue, app),
         )
@@ -246,8 +252,8 @@ class Reader:
 
     def matching(self, query: Statement) -> list[Call]:
         calls = self._calls_from(self._session.rows(query))
-        # A run can end under the locks of its own leases alone, or if watched, of its task's name.
-        running = (call.leases or (call.task,) for call in calls if call.stage == Stage.RUNNING)
+        # These change under the locks of their own leases alone, or if watched, of the task's name.
+        running = (call.leases or (call.task,) for call in calls if not needs_queue_lock(call))
         if unlocked := [names[0] for names in running if not self._locks.cover_one_of(names)]:
             self._locks.take(unlocked, query)
             return self.matching(query)
@@ -265,7 +271,7 @@ class Reader:
 
     def _calls_from(self, rows: list[Row]) -> list[Call]:
         calls = [call_from(row) for row in rows]
-        if any(call.stage != Stage.RUNNING for call in calls):
+        if any(map(needs_queue_lock, calls)):
             self.met_waiters = True
             self._locks.need_queue()
         return calls

@@ -52,13 +52,15 @@ def quarantine(decision: Decision, reader: Reader, session: Session, *, sure: bo
         f"WHERE call_id IN (SELECT id FROM maintenance_call WHERE {deferred})"
     )
     session.write(
-        f"UPDATE maintenance_deferral SET reason = '{Reason.RESTORED}', blocked_by = '' "
+        f"UPDATE maintenance_deferral SET reason = '{Reason.RESTORED}', blocked_by = '', "
+        "waiting = waiting + (SELECT COUNT(started_at) FROM maintenance_call "
+        f"WHERE task = task_name AND {deferred}) "
         f"WHERE task_name IN (SELECT task FROM maintenance_call WHERE {deferred})"
     )
     session.write(
         f"UPDATE maintenance_call SET stage = '{Stage.RESTORED}', backlog = NULL, "
         "position = NULL, job_backlog = NULL, share = NULL, "
-        "rated_leases = NULL, throttled_until = NULL, "
+        "rated_leases = NULL, throttled_until = NULL, started_at = NULL, "
         "granted_until = NULL, asleep_until = NULL, reason = NULL, wake_at = NULL, wakes = 0, "
         f"due_at = expires_at WHERE {deferred}"
     )

@@ -125,10 +125,11 @@ def apply_deploy(specs: Iterable[Spec]) -> None:
 def recount_streaks() -> None:
     """Backlogs are found through their streak's count, and a project may delete a `Deferral`."""
     miscounted = (
-        "SELECT w.id, w.calls, w.since FROM (SELECT task, MIN(id) AS id, COUNT(*) AS calls, "
+        "SELECT w.id, w.calls, w.since FROM (SELECT task, MIN(id) AS id, "
+        "COUNT(*) - COUNT(started_at) AS calls, "  # less those that are presumed to have started
         f"MIN(deferred_since) AS since FROM maintenance_call WHERE stage IN ({WAITING_STAGES}) "
         "AND deferred_since IS NOT NULL GROUP BY task) w LEFT JOIN maintenance_deferral d "
-        "ON d.task_name = w.task WHERE w.calls <> COALESCE(d.waiting, 0)"
+        "ON d.task_name = w.task WHERE w.calls <> COALESCE(d.waiting, -1)"
     )
 
     def event(tx: Transaction) -> None:

@@ -87,7 +87,7 @@ def decide(
     effects, which can be slow. `effects_to` takes them over, for the code that carries them out.
     """
     leases = (hint.call.lease_set or (hint.call.task,)) if hint.call else ()
-    alone = hint.alone and leases and _contended.isdisjoint(leases)
+    alone = hint.alone and leases and (hint.woken or _contended.isdisjoint(leases))
 
     def transact(session: Session) -> Outcome[T]:
         if restores.check_periodically(session):

@@ -123,8 +123,9 @@ class Anything(RuleBasedStateMachine):
 
     @invariant()
     def streaks_count_exactly_the_calls_that_wait(self):
-        waiting = Counter(call.task for call in self.world.memory.stored.values() if call.in_streak)
-        streaks = self.world.memory.streak_rows
+        calls, streaks = self.world.memory.stored.values(), self.world.memory.streak_rows
+        waiting = Counter(call.task for call in calls if call.counts_as_waiting)
+        assert all(call.task in streaks for call in calls if call.in_streak)
         assert waiting == {task: s.waiting for task, s in streaks.items() if s.waiting}
 
     @invariant()

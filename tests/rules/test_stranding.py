@@ -105,7 +105,7 @@ class Story(World):
     def check(self):
         for task in "TU":
             streak, calls = self.memory.streak_rows.get(task), self.memory.stored.values()
-            waiting = sum(call.task == task and call.in_streak for call in calls)
+            waiting = sum(call.task == task and call.counts_as_waiting for call in calls)
             assert waiting == (streak.waiting if streak else 0)
         assert all(call.wait for call in self.in_stage(Stage.BEHIND, Stage.BACKLOG))
         self.check_exclusion(self.living())

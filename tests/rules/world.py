@@ -137,7 +137,7 @@ class World:
         raise AssertionError("The sweep does not come to an end.")
 
     def _arrive(self, call, woken_at):
-        delivery = Delivery(digest(call.id, woken_at)[:16], woken_at)
+        delivery = Delivery(digest(call.id, woken_at)[:16], woken_at, presumed=call.presumed)
         runner = replace(call, token=f"{delivery.key}{next(self._ids)}", wake=Wake(), state=New())
         arrival = Arrival(call=runner, process=Process("host", 1), delivery=delivery)
         verdict = self.decide(lambda decision: arrive(decision, arrival))
