@@ -160,6 +160,21 @@ def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:
     task.Request = Request
 
 
+def let_overtake(worker: Any, overtakes: Callable[[Any], bool]) -> None:
+    """Of the requests that wait for a prefork process, those that overtake go first, in order."""
+    process = worker.process_task
+
+    def process_in_turn(request: Any) -> None:
+        process(request)
+        waiting = getattr(worker.semaphore, "_waiting", None)  # of (callback, (request,), {})
+        if waiting and waiting[-1][1] == (request,) and overtakes(request):
+            latest = waiting.pop()
+            ahead = takewhile(lambda entry: overtakes(*entry[1]), waiting)
+            waiting.insert(len(list(ahead)), latest)
+
+    worker.process_task = process_in_turn
+
+
 def wait_for_token(consumer: Any, task: str) -> float:
     """How long the task's `rate_limit` will hold back a message that has just been received."""
     if consumer is None or consumer.disable_rate_limits:

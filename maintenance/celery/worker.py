@@ -13,7 +13,7 @@ from maintenance.rules.spec import Spec
 from maintenance.runtime.hold import active, chain
 from maintenance.store import database
 
-from . import apps, internals, messages, pool
+from . import apps, companions, internals, messages, pool
 from .consuming import Companions
 from .discovery import guarded_in
 from .guard import guard_of
@@ -54,6 +54,7 @@ class Leases(bootsteps.StartStopStep):
             task.track_started = False
             if config().sweep:
                 internals.intercept_discards(task, self._on_discarded)
+        internals.let_overtake(worker, _overtakes)
         self._forking = ExitStack()
         database.main.keep_open = True
         self._receivers: dict[Signal, Callable[..., None]] = {
@@ -138,6 +139,11 @@ def _on_received(request: Any, **_: Any) -> None:
     hide_companion(request)
     if is_guarded(request.task):
         pass_on_message(request)
+
+
+def _overtakes(request: Any) -> bool:
+    """A lease stands idle for a wake. A worker without companions keeps to the broker's order."""
+    return bool(woken_call(request.message) and companions.accompanied.get(request.task.app))
 
 
 def _named(task: str) -> list[Any]:

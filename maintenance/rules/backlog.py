@@ -10,6 +10,7 @@ A call is also backlogged while too many of its task's wakes are still on their 
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import combinations
 
 from . import crowds, shares
 from .calls import Call, Kind
@@ -36,6 +37,10 @@ WAKES_AT_ONCE = 16
 _SECONDS_PER_PRIORITY = 1e10
 _key = lru_cache(maxsize=1024)(digest)
 _PLACED = (Stage.GRANTED, Stage.RUNNING)
+#: The moves of a call that only comes for its grant, which leave no room in any queue.
+_CLAIMS = tuple((Stage.GRANTED, stage) for stage in _PLACED)
+#: The moves of a job's next call towards its start, which leave no room in that job.
+_ADVANCES = tuple(combinations((Stage.BACKLOG, Stage.READY, Stage.GRANTED), 2))
 
 
 def same_route(one: Call, other: Call) -> bool:
@@ -80,7 +85,7 @@ def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
     """The calls in backlogs that there is room for, now that `member` may have left its place."""
     if not decision.streaks.get(member.task):
         return
-    if not _only_claims_its_grant(decision, member):
+    if not (member.id == decision.arriving and _move_of(decision, member) in _CLAIMS):
         yield from _rising_on_leases(decision, member, seen)
     if (key := task_key(member)) not in seen:
         seen.add(key)
@@ -88,16 +93,17 @@ def rising(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
             yield from _first(decision, member, key, _room_for_wakes(decision, member))
 
 
-def _only_claims_its_grant(decision: Decision, call: Call) -> bool:
+def _move_of(decision: Decision, call: Call) -> tuple[Stage, Stage] | None:
+    """Its stages before this decision and now, if it is plain and has stayed in its job."""
     before, after = decision.calls.as_stored(call.id), decision.calls.get(call.id)
     # Shared calls are let in a few at a time, and each start lets in more.
     if call.shared or not (before and after and job_key(before) == job_key(after)):
-        return False
-    return call.id == decision.arriving and before.stage == Stage.GRANTED and after.stage in _PLACED
+        return None
+    return before.stage, after.stage
 
 
 def _rising_on_leases(decision: Decision, member: Call, seen: set[str]) -> Iterator[Call]:
-    if (key := job_key(member)) not in seen:
+    if (key := job_key(member)) not in seen and _move_of(decision, member) not in _ADVANCES:
         seen.add(key)
         if decision.streaks.unread_count(member.task):
             decision.source.expect_backlogs(member)
