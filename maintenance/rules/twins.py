@@ -58,9 +58,10 @@ def bound_arguments(signature: Signature, args: Any, kwargs: Any) -> str:
         return _canonical([args, kwargs])
     values = {name: _canonical(value) for name, value in given.items()}
     for name, parameter in signature.parameters.items():
-        with suppress(pickle.PicklingError, AttributeError, TypeError):
-            if name in values and values[name] == _canonical(parameter.default):
-                del values[name]
+        if name in values and parameter.default is not parameter.empty:
+            with suppress(pickle.PicklingError, AttributeError, TypeError):
+                if values[name] == _canonical(parameter.default):
+                    del values[name]
     return repr(values)
 
 

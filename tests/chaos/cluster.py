@@ -103,6 +103,6 @@ class Cluster:
         for service in filter(None, (*self.workers, self.beat)):
             if service.lock.acquire(blocking=False):
                 if not service.process.running:
-                    self.site.witness.record("exited", how=service.process.describe(lines=1))
+                    self.site.witness.record("exited", how=service.process.describe(lines=30))
                     service.replace()
                 service.lock.release()

@@ -3,6 +3,7 @@
 import json
 import pickle
 import uuid
+from functools import partial
 from types import SimpleNamespace
 
 import kombu
@@ -15,6 +16,7 @@ from celery.exceptions import Ignore, Reject
 from celery.worker import state as worker_state
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
+from kombu.asynchronous.semaphore import LaxBoundedSemaphore
 
 from maintenance.celery import internals
 
@@ -186,6 +188,19 @@ def test_an_ignore_is_reported_to_the_main_process_in_one_write(app):
     report = pickle.dumps(traced.retval)
     assert len(report) < 16384  # billiard's limit
     assert repr(pickle.loads(report).exception) == "Ignore('why')"
+
+
+def test_requests_that_overtake_keep_their_order_among_themselves():
+    started, semaphore = [], LaxBoundedSemaphore(1)
+    worker = SimpleNamespace(
+        semaphore=semaphore, process_task=partial(semaphore.acquire, started.append)
+    )
+    internals.let_overtake(worker, str.isupper)
+    for request in "abCdEF":
+        worker.process_task(request)
+    for _ in range(5):
+        semaphore.release()
+    assert "".join(started) == "aCEFbd"
 
 
 @pytest.mark.parametrize("taken_over", [False, True])

@@ -61,6 +61,26 @@ def test_a_wake_passes_the_backlog(site):
     assert site.wait_for_event("start", id=call)["at"] < last["at"]
 
 
+def test_a_wake_passes_what_the_worker_has_prefetched(site):
+    other, gate = site.queue("other"), new_id()
+    site.worker(pool="solo", wait=False)
+    worker = site.worker(concurrency=1, queues=["other"], args=["--prefetch-multiplier=20"])
+
+    def reserved():
+        return len(site.call(_ask, "reserved", worker.name, {}))
+
+    with lease_held(site):
+        call = send_traced(site, "job", (), queue=other)
+        fillers = [site.send("filler", [gate], queue=other) for _ in range(5)]
+        site.wait_for_event("start", id=fillers[0])
+        site.wait_until(lambda: reserved() == 4, "the others to be prefetched")
+    site.wait_until(lambda: reserved() >= 5, "the wake")
+    site.open_gate(gate)
+    site.wait_for_event("start", id=fillers[-1])
+    started = [event["id"] for event in site.witness.events("start", worker=worker.name)]
+    assert started == [fillers[0], call, *fillers[1:]]
+
+
 def test_a_companion_is_consumed_only_with_its_queue(site):
     other = site.queue("other")
     with parked_on_other(site, "job") as (worker, call):
