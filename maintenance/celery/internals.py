@@ -141,8 +141,13 @@ def shortened(traced: Any) -> Any:
     A pool process sends more than 16 KB in two writes. Before Celery 5.7, a worker that begins a
     warm shutdown between them never exits, and a run that steps aside ends at just that time.
     """
-    info = traced.info
-    return ignored(info.retval) if info and info.state == states.IGNORED else traced
+    if not (traced.info and traced.info.state == states.IGNORED):
+        return traced
+    ignore = traced.info.retval
+    short = ignored(ignore)
+    # These keep Celery's copy of the traceback in a cycle, 250 KB that is collected only rarely.
+    ignore.__traceback__ = ignore.__context__ = ignore.__cause__ = None
+    return short
 
 
 def intercept_discards(task: Any, take_over: Callable[[Any], bool]) -> None:

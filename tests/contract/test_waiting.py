@@ -1,10 +1,13 @@
 """Parking, waking, grants, duplicates and expiry."""
 
+import gc
+
 import pytest
+from billiard.einfo import Traceback
 from celery import Task
 from celery.exceptions import Reject, TaskRevokedError
 
-from maintenance import LeasedTask
+from maintenance import Defer, LeasedTask
 from maintenance.celery import messages, routing
 from maintenance.exceptions import StoreUnavailableError
 from maintenance.models import Call, Claim, Message, Run
@@ -25,6 +28,27 @@ def test_a_parked_call_holds_no_message_and_is_sent_at_the_release(stage):
     stage.work()
     assert result.get() == "backup done"
     assert [model.objects.count() for model in (Call, Claim, Message)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("by_itself", [False, True])
+def test_a_deferral_leaves_no_traceback_for_the_garbage_collector(stage, by_itself):
+    def body():
+        raise Defer("not-yet", retry_after=60)
+
+    def tracebacks():
+        return sum(type(each) is Traceback for each in gc.get_objects())
+
+    if not by_itself:
+        stage.start(stage.task("sync"))
+    task = stage.task("backup", body)
+    stage.call(task)
+    gc.disable()
+    try:
+        before = tracebacks()
+        stage.call(task)
+        assert (tracebacks(), streak("backup").waiting) == (before, 2)
+    finally:
+        gc.enable()
 
 
 def test_the_body_sees_the_request_as_it_was_first_sent(stage):
