@@ -70,7 +70,7 @@ class LeasedTask(internals.WrapsTracer, _Base):
                 return Gate(self, guard, incoming).run(args, kwargs, body)
             except Ignore as ignore:
                 # Celery formats its traceback twice, which costs as much as the deferral did.
-                ignore.__traceback__, ignore.__suppress_context__ = None, True
+                ignore.__traceback__ = ignore.__cause__ = None
                 raise
         # With task_always_eager, a test's delay() stands in for a send, which atomic() allows.
         stand_in = bool(request.is_eager and self.app.conf.task_always_eager)

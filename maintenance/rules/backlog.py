@@ -24,11 +24,9 @@ from .stages import (
     WAKING,
     Backlogged,
     Behind,
-    Granted,
     InBacklog,
     Queued,
     Ready,
-    Running,
     Stage,
 )
 
@@ -124,8 +122,9 @@ def promote(decision: Decision, call: Call, departed: Call) -> None:
     moments = [call.place.joined_at]
     for other in (*others, *([stored] if stored else [])):
         if other.task == call.task and not set(other.leases).isdisjoint(call.leases):
-            if isinstance(other.state, Running | Granted) and other.state.started_at is not None:
-                moments.append(other.state.started_at)
+            # A presumed start counts only while it stands, and then it is among the claims.
+            if other.turn_at and not (other is stored and other.presumed):
+                moments.append(other.turn_at)
             elif isinstance(other.state, Queued) and (
                 call.stage == Stage.BACKLOG or other.state.sequence < call.place.sequence
             ):

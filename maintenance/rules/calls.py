@@ -208,6 +208,11 @@ class Call:
         return isinstance(self.state, Granted) and self.state.started_at is not None
 
     @property
+    def turn_at(self) -> float:
+        """When it started, or is presumed to have. Otherwise 0."""
+        return (self.state.started_at or 0) if isinstance(self.state, Running | Granted) else 0
+
+    @property
     def counts_as_waiting(self) -> bool:
         """Whether it is in its streak's `waiting`."""
         return self.in_streak and not self.presumed

@@ -94,6 +94,8 @@ class Calls:
         self._all_sharers_read: set[str] = set()
         #: By task, how many of the calls read were waiting when the decision began.
         self.read_waiting: dict[str, int] = {}
+        #: The calls read whose starts were presumed then, as they were stored.
+        self.read_presumed: list[Call] = []
         self._touched: dict[object, Call] = {}
         self._reordered: set[str] = set()
         #: Ids of calls that a sweeper should carry on from at once.
@@ -121,6 +123,8 @@ class Calls:
                 self._stored[call.id], self._working[call.id] = call, call.copy()
                 if call.counts_as_waiting:
                     self.read_waiting[call.task] = self.read_waiting.get(call.task, 0) + 1
+                elif call.presumed:
+                    self.read_presumed.append(call)
             if call.id in self._working:
                 found.append(self._working[call.id])
         return found

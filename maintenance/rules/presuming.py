@@ -8,7 +8,7 @@ a backlog. Beside another task's waiter nothing is presumed, so that one is told
 from .calls import Call
 from .decision import Decision
 from .queue import sent_back_by
-from .stages import QUEUEING
+from .stages import COMPETING, QUEUEING
 
 
 def take_turn(decision: Decision, call: Call) -> None:
@@ -27,9 +27,24 @@ def presume_start(decision: Decision, call: Call) -> None:
         call.amend(started_at=decision.now)
 
 
-def reconsider(decision: Decision, call: Call) -> None:
-    if call.presumed and _has_rival(decision, call):
-        call.amend(started_at=None)
+def reconsider(decision: Decision) -> None:
+    """Presume no start beside a rival, and undo each that has not come about."""
+    calls = decision.calls
+    for before in calls.read_presumed:
+        call = calls.get(before.id)
+        if call and call.presumed and _has_rival(decision, call):
+            call.amend(started_at=None)
+        if not (call and call.turn_at):
+            _give_turn_back(decision, before)
+
+
+def _give_turn_back(decision: Decision, presumed: Call) -> None:
+    claims = (call for lease in presumed.leases for call in decision.calls.claiming(lease))
+    siblings = [call for call in claims if call.task == presumed.task]
+    if max((call.turn_at for call in siblings), default=0) < presumed.turn_at:
+        for call in siblings:
+            if call.stage in COMPETING and call.place.joined_at == presumed.turn_at:
+                decision.calls.reorder(call, presumed.place.joined_at)
 
 
 def _has_rival(decision: Decision, call: Call) -> bool:

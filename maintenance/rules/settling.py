@@ -86,6 +86,7 @@ def settle(decision: Decision) -> Verdicts:
         for call in calls.all():
             if call in calls:
                 _apply_timers(decision, call)
+        presuming.reconsider(decision)
         rounds += _refill(decision, touched, promote=rounds < _PROMOTION_ROUNDS)
         wanted = [call.claimed for call in calls.all() if call.stage in QUEUEING]
         calls.load(x for claimed in wanted if not leases.isdisjoint(claimed) for x in claimed)
@@ -120,8 +121,6 @@ def _apply_timers(decision: Decision, call: Call) -> None:
         decision.calls.move(call, Ready(*call.place))
     elif isinstance(state, Granted) and state.granted_until <= now:
         _lapse(decision, call)
-    elif isinstance(state, Granted):
-        presuming.reconsider(decision, call)
     elif isinstance(state, Asleep) and state.asleep_until <= now:
         decision.calls.move(call, Ready(*call.place))
         backlog.file(decision, call)

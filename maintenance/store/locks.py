@@ -1,8 +1,8 @@
 """The rows that a decision locks, so that it alone sees and changes what it decides about.
 
 Lease names hash to a fixed set of rows, which guard who holds those leases. One more row, the
-queue lock, guards every waiting call and streak. So runs that meet no waiter commit side by side,
-also while another lease is contended.
+queue lock, guards the streaks and the waiting calls, apart from those presumed to have started. So
+runs that meet no waiter commit side by side, also while another lease is contended.
 
 A decision waits for locks only in its first statement, which takes them in one order. Any that it
 turns out to need later are taken only if they are free. So decisions cannot deadlock on them.
@@ -42,6 +42,8 @@ class Locks:
         else:
             self._first = _ids(leases) if reach == Reach.LEASES else [_QUEUE_LOCK, *_ids(leases)]
         self.reach, self._held = reach, set(self._first)
+        #: Any other query may have been prefetched under the first locks alone.
+        self._held_for: dict[Statement, list[int]] = {}
         self.statement = self._locking(self._first)
 
     def counter(self) -> int | None:
@@ -58,22 +60,26 @@ class Locks:
         if self.reach == Reach.LEASES:
             raise TooFewLocksError
 
-    def cover_one_of(self, leases: Iterable[str]) -> bool:
-        return self.reach == Reach.EVERYTHING or not self._held.isdisjoint(_ids(leases))
+    def cover_one_of(self, leases: Iterable[str], query: Statement) -> bool:
+        """Whether the query's rows were read under the lock of any of these leases."""
+        held = self._held_for.get(query, self._first)
+        return self.reach == Reach.EVERYTHING or any(number in held for number in _ids(leases))
 
     def take(self, leases: Iterable[str], then: Statement) -> None:
-        """Add the locks of these leases. The query `then` shares the round trip."""
-        if self.reach == Reach.EVERYTHING:
+        """Have the query `then` read under the locks of these leases, in the same round trip."""
+        wanted = set(_ids(leases))
+        if self.reach == Reach.EVERYTHING or wanted.issubset(self._held_for.get(then, self._first)):
             return
-        if ids := [number for number in _ids(leases) if number not in self._held]:
+        self._session.forget(then)
+        if ids := sorted(wanted - self._held):
             if not self._session.connection.features.has_select_for_update_skip_locked:
                 raise TooFewLocksError
             locking = self._locking(ids, " SKIP LOCKED")
-            self._session.forget(then)
             self._session.expect(locking, then)
             if len(self._session.rows(locking)) < len(ids):
                 raise TooFewLocksError
             self._held.update(ids)
+        self._held_for[then] = list(self._held)
 
     def _locking(self, ids: list[int], how: str = "") -> Statement:
         sql = f"SELECT counter FROM maintenance_lock WHERE id IN ({marks(ids)}) ORDER BY id"

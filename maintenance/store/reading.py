@@ -254,7 +254,8 @@ class Reader:
         calls = self._calls_from(self._session.rows(query))
         # These change under the locks of their own leases alone, or if watched, of the task's name.
         running = (call.leases or (call.task,) for call in calls if not needs_queue_lock(call))
-        if unlocked := [names[0] for names in running if not self._locks.cover_one_of(names)]:
+        unlocked = [names[0] for names in running if not self._locks.cover_one_of(names, query)]
+        if unlocked:
             self._locks.take(unlocked, query)
             return self.matching(query)
         expired = [call.id for call in calls if call.hold_expired(self._now)]

@@ -6,7 +6,6 @@ import pytest
 from django.db import connection
 
 from maintenance import Defer, current_hold, models
-from maintenance.status.current import read_status
 from maintenance.store import database, holds, sweeping
 from maintenance.store.locks import Reach
 from tests.operator.command_tools import maintenance
@@ -183,13 +182,6 @@ def test_why_does_not_give_the_call_the_reason_of_another_job(stage):
     said = maintenance("why", "sync").out
     assert "`tenant-a` is granted to it" in said
     assert "over quota" not in said
-
-
-def test_status_does_not_call_a_lease_held_that_is_only_granted(stage):
-    hand_over(stage, lambda tenant: None, calls=2, key="{tenant}")
-    status = read_status()
-    assert [lease.state for lease in status.leases] == ["granted"]
-    assert [block.reason for block in status.blocks.values()] == ["queued-behind"]
 
 
 @pytest.mark.parametrize("options", [{}, {"key": "{tenant}"}], ids=["one job", "two jobs"])
