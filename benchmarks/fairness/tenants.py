@@ -8,7 +8,7 @@ from benchmarks.fairness.work import IO_SLOTS, calls, held, require_at_most, run
 from benchmarks.sites import require, wait_for_entries
 
 TENANTS = [f"busy-{number}" for number in range(6)]
-_NEWCOMERS = [f"new-{number}" for number in range(5)]
+_NEWCOMERS = [f"new-{number}" for number in range(11)]
 
 
 def _backlog(each, seconds):
@@ -29,7 +29,7 @@ def newcomers(system, options):
     with system.running("io") as site:
         system.send(site, "io", backlog)
         for number, tenant in enumerate(_NEWCOMERS):
-            wait_for_entries(site, WARM_UP + len(backlog) * (2 + number) // 10)
+            wait_for_entries(site, WARM_UP + len(backlog) * (4 + number) // 20)
             sent[tenant] = system.send(site, "io", calls(tenant, 1, 0.05))
         wait_for_entries(site, WARM_UP + len(backlog) + len(sent))
         waits = [run["began"] - sent[run["tenant"]] for run in runs_of(site, *sent)]
