@@ -69,7 +69,10 @@ def situation_of(status: Status, task: TaskStatus) -> Situation:
         waits = [wait for wait in waits if not wait.job or wait.job.id == worst.job.id]
     lease_set = worst.lease_set or (waits[0].lease_set if waits else ())
     # A streak has the reason of its task's latest deferral, which may have been another job's.
-    if facts.streak and _count(waits) >= _count(facts.waits):
+    own_calls = sum(wait.calls + wait.expired_ticks for wait in waits)
+    waiters = (call for lease in status.leases for call in lease.waiters)
+    presumed = {call.id for call in waiters if call.task == task.name and call.presumed}
+    if facts.streak and own_calls >= facts.streak.waiting + len(presumed):
         reason = facts.streak.reason
     else:
         reason = next((wait.reason for wait in waits if wait.reason), "")
@@ -83,7 +86,3 @@ def situation_of(status: Status, task: TaskStatus) -> Situation:
         [lease for lease in status.leases if lease.name in lease_set],
         lease_set,
     )
-
-
-def _count(waits: list[WaitingWork]) -> int:
-    return sum(wait.calls + wait.expired_ticks for wait in waits)
