@@ -113,8 +113,8 @@ def test_queue_with_no_worker_keeps_no_lease_idle_and_loses_no_call(make_site):
 def test_queue_slower_than_the_grant_gets_its_turn_on_a_busy_lease(make_site):
     site = make_site()
     site.worker(wait=False)
-    # A wake passes the broker's backlog, but not what the worker has prefetched.
-    site.worker(concurrency=1, queues=["slow"], args=["--prefetch-multiplier=10"])
+    # A wake passes the broker's backlog, but not what a threads pool has prefetched.
+    site.worker(pool="threads", concurrency=1, queues=["slow"], args=["--prefetch-multiplier=10"])
     holder, waiter = start_holder(site), park(site, queue=site.queue("slow"))
     park(site, "hog")
     park(site, "hog")
