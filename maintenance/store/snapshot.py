@@ -30,11 +30,11 @@ from .rows import (
 from .session import Session, marks
 
 #: A task's row may lag its runs by a second. For MAX(), or for a bound that comes from the outer
-#: row, MariaDB would read every run of the task.
+#: row, MariaDB would read every run of the task. So may MySQL, unless the order names `task` too.
 _TASKS = (
     "SELECT name, spec, first_seen_at, last_success_at, CASE WHEN last_success_at IS NOT NULL THEN "
     f"(SELECT ended_at FROM maintenance_run WHERE task = t.name AND result = '{Result.SUCCEEDED}' "
-    "ORDER BY ended_at DESC LIMIT 1) END FROM maintenance_task t"
+    "ORDER BY task DESC, ended_at DESC LIMIT 1) END FROM maintenance_task t"
 )
 
 
