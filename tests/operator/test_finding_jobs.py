@@ -16,7 +16,8 @@ def sync(stage):
 
     task = stage.task("sync", body, lease=["io", "db-{tenant}"], key="{tenant}", max_wait=600)
     for number in (17, 1234, *range(100, 112)):
-        stage.call(task, f"tenant-{number}")
+        # Runs are searched by id too, and a random one may contain a number that is searched for.
+        stage.call(task, f"tenant-{number}", task_id=f"id-{number}")
     return task
 
 
