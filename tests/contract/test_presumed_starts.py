@@ -28,16 +28,22 @@ def hand_over(stage, body=None, calls=3, **options):
     return results
 
 
-def cancel(result):
-    assert maintenance("cancel", result.id).code == 0
-
-
-def test_the_start_goes_ahead_while_another_process_has_the_queue_lock(stage):
+def hand_over_to_a_held_call(stage):
+    """As `hand_over`, with two calls. The first, once started, runs until the test ends it."""
     holder, sync = stage.start(stage.task("holder")), stage.task("sync")
     first = stage.expect(sync)
     stage.execute(stage.messages())
     stage.call(sync)
     holder.end()
+    return first
+
+
+def cancel(result):
+    assert maintenance("cancel", result.id).code == 0
+
+
+def test_the_start_goes_ahead_while_another_process_has_the_queue_lock(stage):
+    first = hand_over_to_a_held_call(stage)
     with locked(Reach.QUEUE, ["other"]):
         stage.run_held(first, stage.messages())
     assert streak("sync").waiting == 1
@@ -54,11 +60,7 @@ def test_a_backlog_runs_in_order_with_growing_fences(stage):
 
 
 def test_a_rival_is_queued_behind_the_grant_and_then_finds_the_lease_held(stage):
-    holder, sync = stage.start(stage.task("holder")), stage.task("sync")
-    first = stage.expect(sync)
-    stage.execute(stage.messages())
-    stage.call(sync)
-    holder.end()
+    first = hand_over_to_a_held_call(stage)
     assert presumed() == 1
 
     stage.call(stage.task("backup"))
